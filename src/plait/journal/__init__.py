@@ -1,0 +1,1 @@
+"""What a run records, how its values are encoded, and the protocol of the stores that keep both."""
