@@ -1,18 +1,18 @@
 """The message itself. Stores keep it field by field, so a field is never renamed or removed."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal, TypeAlias, get_args
 
 from plait.errors import UsageError, suggest
-from plait.messages.parts import Part, Reasoning, ToolCall
+from plait.messages.parts import Media, Part, ProviderPart, Reasoning, ToolCall
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "filtered", "cancelled", "error"]
 """Why a reply ended. After any but the first two, it is incomplete."""
-Content: TypeAlias = Part | Iterable[Part]
+Content: TypeAlias = Part | Sequence[Part]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,7 @@ class Message:
     @staticmethod
     def assistant(
         content: Content = "",
-        tool_calls: Iterable[ToolCall] = (),
+        tool_calls: Sequence[ToolCall] = (),
         *,
         id: str | None = None,
         usage: Usage | None = None,
@@ -142,14 +142,13 @@ class Message:
 
 
 _ROLES = get_args(Role)
-_PART_TYPES = get_args(Part)
+_PART_TYPES = (str, ToolCall, Reasoning, Media, ProviderPart)
 
 
 def _parts(content: Any) -> tuple[Part, ...]:
-    if isinstance(content, _PART_TYPES):
+    if type(content) is str:
         return (content,) if content else ()
-    is_listed = isinstance(content, (list, tuple)) or hasattr(content, "__next__")
-    parts = tuple(content) if is_listed else (content,)
+    parts = tuple(content) if isinstance(content, (list, tuple)) else (content,)
     for part in parts:
         if not isinstance(part, _PART_TYPES):
             raise UsageError(
@@ -173,7 +172,7 @@ def _make(
     call_id: str | None = None,
     name: str | None = None,
     is_error: bool = False,
-) -> Any:
+) -> Message:
     # Every token of every stream is a message. Filling a draft and then freezing it costs a quarter of what a frozen
     # dataclass's __init__ does, which makes a call for each field.
     draft: Any = _Draft()
@@ -186,7 +185,7 @@ def _make(
     draft.name = name
     draft.is_error = is_error
     draft.__class__ = Message
-    return draft
+    return draft  # type: ignore[no-any-return]
 
 
 def new_message_id() -> str:
