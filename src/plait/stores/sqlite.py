@@ -1,0 +1,129 @@
+"""A store in one SQLite file, which the processes of one machine can share."""
+
+from __future__ import annotations
+
+import os
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from plait.errors import DamagedStoreError, StoreError, UsageError
+from plait.journal.store import Change
+from plait.stores.pool import Pool, gate
+from plait.stores.sql import Cursor, SQLStore, erases
+
+T = TypeVar("T")
+
+_PATIENCE = 20  # seconds to wait for another process's write lock
+
+_SETTINGS = """
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = ON;
+PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 4194304;
+"""
+
+# Closing any descriptor of a file drops all of the process's locks on it, so nobody connects while one is being made.
+_creating = threading.Lock()
+
+
+class SQLiteStore(SQLStore):
+    """Keeps runs in the file at `path`, made on first use and readable by its owner alone. Commits are synced to disk.
+
+    A run whose owner has died can be taken over after `lease` seconds.
+    """
+
+    _TYPES: ClassVar = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "key": "INTEGER PRIMARY KEY", "blob": "BLOB"}
+    _NOW = "((julianday('now') - 2440587.5) * 86400)"
+
+    def __init__(self, path: str | os.PathLike[str], *, lease: float = 10) -> None:
+        super().__init__(lease=lease)
+        name = os.fspath(path)
+        if re.match(r"\s*[\w+]{2,}:/|.*\bpassword\s*=", name):  # not shown, since it may hold a password
+            raise UsageError(
+                "a store is named by a file's path or by a postgresql:// URL, and SQLiteStore takes a path"
+            )
+        if name in ("", ":memory:") or "\0" in name:
+            raise UsageError(f"{name!r} is no file's path; to keep runs in memory, use MemoryStore()")
+        self.path = Path(name).expanduser().resolve()
+        self._pool: Pool[sqlite3.Connection] = Pool()
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self.path)!r})"
+
+    def close(self) -> None:
+        super().close()
+        self._pool.clear()
+
+    def commit(self, changes: Sequence[Change]) -> bool:
+        landed = super().commit(changes)
+        if landed and any(map(erases, changes)):
+            self._empty_log()
+        return landed
+
+    def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
+        self._check_open()
+        try:
+            with gate:
+                connection = self._pool.take() or self._connect()
+                try:
+                    with connection:
+                        return work(connection.execute("BEGIN IMMEDIATE" if write else "BEGIN"))
+                finally:
+                    self._pool.give(connection)
+        except (sqlite3.Error, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                raise DamagedStoreError(f"{self!r} is no Plait store, or a damaged one: {error}") from error
+            raise StoreError(f"{self!r} could not be {'written' if write else 'read'}: {error}") from error
+
+    def _connect(self) -> sqlite3.Connection:
+        with _creating:
+            with suppress(FileExistsError):
+                self.path.touch(0o600, exist_ok=False)  # SQLite gives its -wal and -shm files the same mode
+            if self.path.stat().st_size == 1:  # SQLite would take it for an empty database, and overwrite it
+                raise DamagedStoreError(f"{self!r} is no Plait store: file is not a database")
+            connection = sqlite3.connect(self.path, _PATIENCE, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        def has_tables() -> bool:
+            return self._has_tables(db, [name for (name,) in db.execute("SELECT tbl_name FROM sqlite_master")])
+
+        db = connection.cursor()
+        ready = has_tables()  # before anything is written, so that a foreign file is left as it is
+        db.executescript(_SETTINGS)
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL").fetchall()
+                break
+            except sqlite3.OperationalError as error:  # this statement does not wait for a lock by itself
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+        if not ready:
+            with connection:
+                db.execute("BEGIN IMMEDIATE")
+                if not has_tables():
+                    self._create_tables(db)
+
+    def _empty_log(self) -> None:
+        """Rid the log of its copies of what was deleted. Writers wait meanwhile, so a long reader is not waited for."""
+        with gate:
+            connection = self._pool.take() or self._connect()
+            try:
+                connection.executescript("PRAGMA busy_timeout = 1000; PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}").fetchall()
+                self._pool.give(connection)
