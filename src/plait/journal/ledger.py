@@ -1,8 +1,8 @@
 """The async face of a store: who owns which run, and the threads that keep the store off the event loop.
 
-Every write is a compare-and-set on the run's `(owner, version)`. That one rule fences an owner that was replaced, leaves
-no gap after a failed write, and makes a retry harmless. Whoever takes a lease in a conversation also changes the head
-of its newest run, in the same commit, so the same rule gives a conversation one owner at a time.
+Every write is a compare-and-set on the run's `(owner, version)`. That one rule fences an owner that was replaced,
+leaves no gap after a failed write, and makes a retry harmless. Whoever takes a lease in a conversation also changes the
+head of its newest run, in the same commit, so the same rule gives a conversation one owner at a time.
 """
 
 from __future__ import annotations
@@ -183,7 +183,7 @@ class Ledger:
         raise _unknown(run_id)
 
     def _rivals(self, conversation: str) -> list[Head]:
-        """The runs to fence on taking a lease in a conversation: its newest, then any whose owner may only be stalled."""
+        """The runs to fence on taking a lease in a conversation: its newest, then any with a stalled owner."""
         find = partial(self._store.find, graph=None, conversation=conversation, after=None)
         # The newest is read first, so that a lease taken between the two reads fails our compare-and-set on it.
         newest, running = find(status=None, limit=1), find(status="running", limit=MAX_ROWS)
@@ -255,7 +255,6 @@ class Lease:
         self._expect, self._version, self._length = expect, version, length
         self._ended = False
         self._heard: set[str] = set()
-        # These two belong to the committer.
         self._renewed = 0.0
         self._error: StoreError | None = None
 
@@ -288,7 +287,10 @@ class Lease:
     def _next(self, records: Sequence[bytes], values: Sequence[Row]) -> Change:
         if self._ended:
             raise LeaseLostError(f"the lease on run {self.run_id!r} has been released")
-        rows, sealed = _seal(enumerate(records, self._length)), _seal(values)
+        try:
+            rows, sealed = _seal(enumerate(records, self._length)), _seal(values)
+        except StoreError as error:  # fails like any other write, so that no later one is applied
+            rows, sealed, self._error = [], [], self._error or error
         self._version += 1
         self._length += len(rows)
         expect, self._expect = self._expect, (self._owner, self._version)

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from plait.errors import StoreError, UsageError, needs_extra
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PATIENCE = 5  # seconds to wait for a connection, and to keep trying after one is lost
+_SILENCE = 20  # seconds to wait for an answer from a server that is connected
 _SETUP_LOCK = int.from_bytes(b"plait")
 # A lost connection, a server that is stopping, starting or full, a deadlock, and a transaction that stalled.
 _PASSING = ("08", "57P", "53300", "40", "25P03")
@@ -88,7 +90,7 @@ class PostgresStore(SQLStore):
     def _attempt(self, work: Callable[[Cursor], T], write: bool) -> T:
         import psycopg
 
-        connection = self._pool.take() or psycopg.connect(**self._settings, autocommit=True, prepare_threshold=None)
+        connection = self._pool.take() or _connect(self._settings)
         try:
             db = _Cursor(connection.cursor(binary=True))
             if not self._ready:
@@ -141,6 +143,36 @@ class _Cursor:
             self._cursor.executemany(sql.replace("?", "%s"), rows)
 
 
+def _connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:
+    return _connection_class().connect(**settings, autocommit=True, prepare_threshold=None)
+
+
+@cache
+def _connection_class() -> type[psycopg.Connection[Any]]:
+    import psycopg
+
+    class Connection(psycopg.Connection[Any]):
+        """Gives up on a server or pooler that is connected but silent, for which libpq has no timeout."""
+
+        def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+            return super().wait(self._bounded(gen), *args, **kwargs)
+
+        def _bounded(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+            heard, ready = time.monotonic(), None
+            while time.monotonic() - heard < _SILENCE:
+                try:
+                    waits_for = steps.send(ready)
+                except StopIteration as stop:
+                    result: T = stop.value
+                    return result
+                if ready := (yield waits_for):  # psycopg also sends "not ready" several times a second
+                    heard = time.monotonic()
+            self.close()
+            raise psycopg.OperationalError(f"the server has not answered for {_SILENCE} seconds")
+
+    return Connection
+
+
 def _parse(url: str) -> dict[str, Any]:
     """The connection's settings. A bad URL is refused here, because the driver's errors would quote its password."""
     with needs_extra("postgres"):
@@ -152,10 +184,11 @@ def _parse(url: str) -> dict[str, Any]:
         given = conninfo_to_dict(url)
     except (ProgrammingError, UnicodeError):
         given = None
-    # An unescaped @ or / in a password turns the rest of it into the host's or the database's name.
+    # An unescaped @ or / in a password turns the rest of it into the host, the port or the database's name.
     if (
         given is None
         or re.match(r"\w+://[^?]*[@/][^?]*@", url)
+        or "@" in str(given.get("host"))[1:]
         or not re.fullmatch(r"[\d,]*", str(given.get("port", "")))
     ):
         raise UsageError(

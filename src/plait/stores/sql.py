@@ -177,7 +177,7 @@ class SQLStore(BaseStore):
                 db.executemany(_ADD["plait_values"], values)
 
     def _insert(self, db: Cursor, changes: list[Change]) -> None:
-        rows = []
+        rows, now = [], self._NOW
         for change in changes:
             new, scope = change.expect, None
             assert isinstance(new, NewRun)
@@ -191,7 +191,7 @@ class SQLStore(BaseStore):
             rows.append((*named, self.lease if change.hold else None, change.owner, change.version, change.length))
         sql = (
             "INSERT INTO plait_runs (run_id, graph, conversation, scope, status, expires, owner, version, length,"
-            f" created, updated, signals) VALUES (?, ?, ?, ?, ?, {self._NOW} + ?, ?, ?, ?, {self._NOW}, {self._NOW}, '')"
+            f" created, updated, signals) VALUES (?, ?, ?, ?, ?, {now} + ?, ?, ?, ?, {now}, {now}, '')"
             " ON CONFLICT DO NOTHING"
         )
         _change_heads(db, sql, rows)
