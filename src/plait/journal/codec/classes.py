@@ -1,0 +1,220 @@
+"""Which classes stored data may name, and which class a stored name means today. Nothing here imports a module."""
+
+from __future__ import annotations
+
+import sys
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from plait.annotations import class_hints
+from plait.errors import CodecError, PlaitError
+from plait.journal.codec.forms import Converted, Fields, Member, form_of, is_model, registered, unstorable
+from plait.journal.codec.kinds import KINDS, SCALARS, Refusal, kind_of
+
+_LIBRARIES = sys.stdlib_module_names | {"pydantic", "pydantic_core", "msgspec", "typing_extensions"}
+_NEVER_DATA = (type, abc.Callable, abc.Iterator, abc.AsyncIterable, abc.Awaitable)
+
+
+class Name(NamedTuple):
+    """What stored data calls a class."""
+
+    qualname: str
+    module: str
+    contested: bool = False
+    """Whether another class had the same short name, in which case the short name alone will never do."""
+
+    @classmethod
+    def of(cls, named: type) -> Name:
+        if stable := vars(named).get("__plait_stored__"):
+            return cls(stable, "")
+        module = named.__module__
+        if module in ("__main__", "__mp_main__"):
+            main = sys.modules.get(module)
+            spec = getattr(main, "__spec__", None)
+            module = spec.name if spec else PurePath(getattr(main, "__file__", module)).stem
+        return cls(named.__qualname__, module)
+
+    @property
+    def short(self) -> str:
+        return self.qualname.rpartition("<locals>.")[2]
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.qualname}" if self.module else self.qualname
+
+
+class Classes:
+    """The classes that stored data may name: those in `annotations`, in their fields, and their loaded subclasses.
+
+    `upgrades` rewrites the stored fields of an instance whose field names no longer fit its class. `renamed` maps a
+    stored name, with or without its module, to today's class. Registered classes are always allowed.
+    """
+
+    def __init__(
+        self,
+        annotations: Iterable[object] = (),
+        *,
+        upgrades: Mapping[type, Callable[[Fields], Fields]] | None = None,
+        renamed: Mapping[str, type] | None = None,
+    ) -> None:
+        self.upgrades = dict(upgrades or {})
+        self._renamed = dict(renamed or {})
+        self._annotated = frozenset(_mentioned([*annotations, *self.upgrades, *self._renamed.values()]))
+        self._by_short_name: dict[str, dict[Name, list[type]]] = {}
+        self._extensions: dict[tuple[object, ...], Classes] = {}
+
+    def extended(self, annotations: Iterable[object]) -> Classes:
+        """These classes and those in `annotations`."""
+        key = tuple(annotations)
+        with suppress(KeyError, TypeError):  # An annotation need not be hashable.
+            return self._extensions[key]
+        wider = self
+        if new := _mentioned(key).keys() - self._annotated:
+            wider = Classes([*self._annotated, *new], upgrades=self.upgrades, renamed=self._renamed)
+        if len(self._extensions) >= 512:  # Classes that are made anew on each call must not pile up.
+            self._extensions.clear()
+        with suppress(TypeError):
+            self._extensions[key] = wider
+        return wider
+
+    def name_of(self, cls: type) -> Name:
+        """The name under which `cls` can be found again."""
+        name = Name.of(cls)
+        if self._exactly(name) is not cls:
+            self._survey()
+        found = self._exactly(name)
+        if found is None:
+            raise Refusal(
+                f"no annotation names the class {name}, so it could not be loaded; "
+                f"name it in a type annotation, or call register({cls.__name__})"
+            )
+        if found is not cls or self._renamed.get(str(name), cls) is not cls:
+            raise Refusal(_twins(name))
+        return name._replace(contested=len(self._by_short_name[name.short]) > 1)
+
+    def resolve(self, name: Name) -> type:
+        """The class that a stored name means today."""
+        if found := self._renamed.get(str(name)) or self._exactly(name):
+            return found
+        self._survey()
+        if found := self._exactly(name) or self._renamed.get(name.qualname) or self._renamed.get(name.short):
+            return found
+        namesakes = list(self._by_short_name.get(name.short, ()))
+        if len(namesakes) == 1 and not name.contested and not _stayed(name, namesakes[0]):
+            return self.resolve(namesakes[0])
+        raise Refusal(
+            f"its class {name} is gone, or no annotation names it; "
+            f"annotate or register it, or name its successor with renamed={{{str(name)!r}: ...}}"
+        )
+
+    def _exactly(self, name: Name) -> type | None:
+        found = self._by_short_name.get(name.short, {}).get(Name(name.qualname, name.module))
+        if found and len(found) > 1:
+            raise Refusal(_twins(name))
+        return found[0] if found else None
+
+    def _survey(self) -> None:
+        """Index what is loaded now. Under one name, annotated beats registered, which beats the newest subclass."""
+        known = [*registered.values()]
+        index: dict[str, dict[Name, list[type]]] = {}
+        for cls in (*_mentioned([*self._annotated, *known], subclasses=True), *known):
+            if form_of(cls):
+                name = Name.of(cls)
+                twins = index.setdefault(name.short, {}).setdefault(name, [])
+                annotated = [twin for twin in twins if twin in self._annotated and twin is not cls]
+                twins[:] = [*annotated, cls] if cls in self._annotated or not annotated else annotated
+        self._by_short_name = index
+
+
+def _twins(name: Name) -> str:
+    return f"two different classes are called {name}; rename one, or give each a `__plait_stored__` name of its own"
+
+
+def _stayed(name: Name, namesake: Name) -> bool:
+    """Whether the stored class is still in its module, so that a namesake elsewhere is a different class."""
+    outermost = getattr(sys.modules.get(name.module), "__dict__", {}).get(name.qualname.partition(".")[0])
+    return name.module != namesake.module and getattr(outermost, "__module__", None) == name.module
+
+
+def _mentioned(annotations: Iterable[object], subclasses: bool = False) -> dict[type, str]:
+    """Each class that the annotations lead to, with the field through which it was first reached."""
+    found: dict[type, str] = {}
+    seen: dict[int, object] = {}
+    queue = [(annotation, "") for annotation in annotations]
+    for annotation, field in queue:
+        if id(annotation) in seen:
+            continue
+        seen[id(annotation)] = annotation
+        if not isinstance(annotation, type) or get_origin(annotation):
+            queue += [(inner, field) for inner in _inside(annotation)]
+            continue
+        found[annotation] = field
+        queue += [(hint, f"{annotation.__name__}.{name}") for name, hint in _field_types(annotation).items()]
+        if subclasses and not _from_library(annotation):
+            queue += [(subclass, field) for subclass in _subclasses(annotation)]
+    return found
+
+
+def _inside(annotation: Any) -> Iterator[object]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        yield arguments[0]
+    elif origin is Literal:
+        yield from map(type, arguments)
+    elif origin is not None and origin is not ClassVar:
+        yield from arguments if _is_union(origin) else (origin, *arguments)
+    elif isinstance(annotation, TypeVar):
+        yield from (annotation.__bound__, *annotation.__constraints__)
+    else:  # A NewType or a `type` statement.
+        yield from (getattr(annotation, link, None) for link in ("__supertype__", "__value__"))
+
+
+def _is_union(origin: object) -> bool:
+    return getattr(origin, "__name__", "") in ("Union", "UnionType")
+
+
+def _is_typed_dict(cls: type) -> bool:
+    return hasattr(cls, "__required_keys__")
+
+
+@lru_cache(maxsize=4096)
+def _field_types(cls: Any) -> dict[str, Any]:
+    form = form_of(cls)
+    if isinstance(form, Converted | Member) or not (form or _is_typed_dict(cls)):
+        return {}
+    hints: dict[str, Any] = {}
+    # A class behind an annotation that cannot be resolved is refused when it is saved, which names the remedy.
+    with suppress(NameError, PlaitError):
+        hints |= class_hints(cls)
+    if is_model(cls):  # These have the arguments of a generic model filled in.
+        hints |= {name: field.annotation for name, field in cls.model_fields.items()}
+    return {name: hint for name, hint in hints.items() if not form or name in form.fields or is_model(cls)}
+
+
+def _subclasses(cls: type) -> list[type]:
+    return type.__subclasses__(cls)  # Unbound, since `cls` may be a metaclass.
+
+
+def _from_library(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _may_be_stored(cls: type) -> bool:
+    """Whether any instance of this class, or of a subclass, can be stored."""
+    if cls in SCALARS or cls is Any or kind_of(cls) or form_of(cls) or _is_typed_dict(cls):
+        return True
+    if cls in _NEVER_DATA or (cls.__module__ == "collections.abc" and issubclass(cls, _NEVER_DATA[2:])):
+        return False
+    if getattr(cls, "_is_protocol", False) or cls.__module__ in ("collections.abc", "numbers", "os", "pydantic.types"):
+        return not hasattr(cls, "get_secret_value")
+    return any(cls in kind.__mro__ for kind in KINDS) or any(map(_may_be_stored, _subclasses(cls)))
+
+
+def require_storable(annotation: object) -> None:
+    """Raise `CodecError` if the annotation names a class of which no instance can be stored."""
+    for cls, field in _mentioned([annotation]).items():
+        if not _may_be_stored(cls):
+            raise CodecError(f"in the field {field}, {unstorable(cls)}" if field else unstorable(cls))
