@@ -5,8 +5,9 @@ One rule holds throughout: never refuse a graph that is right. What cannot be kn
 are known by their attributes, so none of those is imported.
 """
 
+from plait.annotations.building import builder, updated
 from plait.annotations.checking import checker
-from plait.annotations.fields import FieldError, builder, field_type, getter, is_dict_like, required_fields, updated
+from plait.annotations.fields import FieldError, field_type, getter, is_dict_like, required_fields
 from plait.annotations.fitting import Fit, bind, fit
 from plait.annotations.forms import has_type_vars, show_type, union
 from plait.annotations.records import class_hints

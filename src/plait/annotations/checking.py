@@ -88,11 +88,10 @@ def _subclass(t: Any) -> Check:
 
 def _one_of(options: tuple[Any, ...]) -> Check:
     def check(value: Any) -> str | None:
-        if type(value) is not bool or any(type(option) is bool for option in options):
-            alike = [option for option in options if isinstance(value, type(option))]
-            if alike:
-                return None if value in alike else f"another {_name(value)}"
-        return _name(value)
+        alike = [o for o in options if isinstance(value, type(o)) and (type(o) is bool) == (type(value) is bool)]
+        if not alike:
+            return _name(value)
+        return None if value in alike else f"another {_name(value)}"
 
     return check
 

@@ -15,7 +15,7 @@ from plait.annotations.records import (
     fields_of,
     is_subclass,
     kind_of,
-    may_gain,
+    may_have,
     protocol_members,
     tuple_items,
     widen,
@@ -122,7 +122,7 @@ def _fit_arguments(actual: Any, expected: Any, assumed: _Pairs) -> Fit:
         return _fit_tuples(tuple_items(actual), tuple_items(expected), assumed)
     if not wanted_args:
         return YES
-    if wanted is abc.Callable:  # type: ignore[comparison-overlap]
+    if wanted is abc.Callable:
         origin, args = split(actual)
         takes, gives = args if origin is wanted and args else (..., Any)
         result = _fit(gives, wanted_args[1], assumed)
@@ -174,19 +174,10 @@ def _fit_protocol(actual: Any, expected: Any, assumed: _Pairs) -> Fit:
             result = min(result, _fit(given[name], asked.get(name, Any), assumed))
         elif not defines(origin, name):
             is_open = vars(origin).get("_is_protocol") or getattr(origin, "__abstractmethods__", None)
-            if not (is_open or may_gain(origin, name) or subclass_has(origin, name)):
+            if not (is_open or may_have(origin, name)):
                 return NO
             result = min(result, MAYBE)
     return result
-
-
-def subclass_has(cls: type, name: str) -> bool:
-    """Whether a value of this class may have the attribute by being of a subclass."""
-    if cls.__module__ == "builtins":
-        return False
-    return any(
-        name in vars(each) or name in class_hints(each) or subclass_has(each, name) for each in type.__subclasses__(cls)
-    )
 
 
 def bind(declared: Any, actual: Any, result: Any) -> Any:

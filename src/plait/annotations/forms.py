@@ -29,7 +29,7 @@ def cached(function: F) -> F:
 
 def split(t: Any) -> tuple[Any, tuple[Any, ...]]:
     """`list[int]` as `(list, (int,))`, and `int` as `(int, ())`. Every union's origin is `Union`."""
-    if type(t) is type:
+    if type(t) is type or t is Any:
         return t, ()
     if origin := get_origin(t):
         return Union if origin is UnionType else origin, get_args(t)
@@ -58,10 +58,10 @@ def map_arguments(t: Any, change: Callable[[Any], Any]) -> Any:
     if origin is Literal:
         return t
     changed = tuple([*map(change, arg)] if type(arg) is list else arg if arg is ... else change(arg) for arg in args)
-    if origin is Union:
-        return t if changed == args and Any not in args else union(changed)
     if changed == args:
         return t
+    if origin is Union:
+        return union(changed)
     try:
         return origin[changed]
     except TypeError:
@@ -70,7 +70,7 @@ def map_arguments(t: Any, change: Callable[[Any], Any]) -> Any:
 
 def has_type_vars(t: Any) -> bool:
     """Whether a type variable stands anywhere in `t`. A bare generic class has none: its arguments are `Any`."""
-    if type(t) is type:
+    if type(t) is type or t is Any:
         return False
     return isinstance(t, TypeVar) or any(map(has_type_vars, t if type(t) is list else split(t)[1]))
 

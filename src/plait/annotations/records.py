@@ -111,9 +111,16 @@ def _is_no_default(default: Any) -> bool:
     return type(default).__name__ in ("_Nothing", "NoDefaultType")
 
 
-def may_gain(cls: type, name: str) -> bool:
-    """Whether instances may have an attribute that the class does not declare, because its code sets or invents it."""
-    if kind_of(cls) == "pydantic" and cls.model_config.get("extra") == "allow":  # type: ignore[attr-defined]
+def allows_extras(cls: Any) -> bool:
+    """Whether a record takes fields that it does not declare."""
+    return kind_of(cls) == "pydantic" and cls.model_config.get("extra") == "allow"
+
+
+def may_have(cls: type, name: str) -> bool:
+    """Whether a value may have an attribute that its class does not declare: the class's code or a subclass adds it."""
+    if any(name in vars(each) or name in class_hints(each) for each in _descendants(cls)):
+        return True
+    if allows_extras(cls):
         return True
     signs = {name} if kind_of(cls) else {name, "setattr", "__setattr__", "__dict__", "vars"}
     for base in cls.__mro__:
@@ -121,11 +128,18 @@ def may_gain(cls: type, name: str) -> bool:
             continue
         if "__getattr__" in vars(base) or base.__name__ in ("SimpleNamespace", "Namespace"):
             return True
-        for method in vars(base).values():
+        for key, method in vars(base).items():
             code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
-            if code and not signs.isdisjoint(code.co_names + code.co_consts):
+            if code and not key.startswith("__annotate") and not signs.isdisjoint(code.co_names + code.co_consts):
                 return True
     return False
+
+
+def _descendants(cls: type) -> abc.Iterator[type]:
+    children: list[type] = [] if cls.__module__ == "builtins" else type.__subclasses__(cls)
+    for child in children:
+        yield child
+        yield from _descendants(child)
 
 
 def defines(cls: type, name: str) -> bool:
@@ -184,6 +198,8 @@ def arguments_as(t: Any, base: type) -> tuple[Any, ...]:
             return args[0], int
         if origin is abc.ItemsView and args:
             return (tuple[args],)  # type: ignore[valid-type]
+        if origin is enumerate:
+            return ()
         if origin is abc.Coroutine:
             return args[2:]
         return (str,) if origin is str else (int,) if origin in (bytes, bytearray, range) else args

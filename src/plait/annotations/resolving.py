@@ -36,12 +36,17 @@ _ASSUMED: dict[str, Any] = {
 """What these names are taken to mean when they do not exist at run time."""
 
 _SPECIAL: dict[str, Any] = {"LiteralString": str, "TypeGuard": bool, "TypeIs": bool, "Never": Never, "NoReturn": Never}
-_UNCHECKABLE = (typing.IO, typing.TextIO, typing.BinaryIO)  # No real file is an instance of these.
+_PRETENDERS = ("typing", "pydantic.types", "pydantic.networks")
 
 
 def resolve(annotation: Any, owner: Any = None) -> Any:
     """The type that `annotation` means where `owner`, a function or a class, was defined."""
-    return annotation if type(annotation) is type and annotation not in _UNCHECKABLE else Scope(owner).read(annotation)
+    return _plain(annotation) if type(annotation) is type else Scope(owner).read(annotation)
+
+
+def _plain(cls: Any) -> Any:
+    """A class, unless no value is ever an instance of it, as with `TextIO` and `EmailStr`."""
+    return Any if cls.__module__ in _PRETENDERS and cls.__init__ is object.__init__ and type(cls) is type else cls
 
 
 def written_annotations(owner: Any) -> abc.Mapping[str, Any]:
@@ -63,6 +68,7 @@ class Scope:
     def __init__(self, owner: Any, module: str | None = None) -> None:
         self.owner = owner
         self.globals: dict[str, Any]
+        self.namespaces: list[abc.Mapping[str, Any]] = []
         if type(owner) is FunctionType and module is None:
             self.globals, self.place = owner.__globals__, owner.__code__.co_qualname
         else:
@@ -75,7 +81,9 @@ class Scope:
         `inside` holds the texts and aliases being read, so that one which contains itself ends in `Any`.
         """
         if type(t) is type:
-            return Any if t in _UNCHECKABLE else t
+            return _plain(t)
+        if t is Any:
+            return t
         if t is None:
             return NoneType
         if isinstance(t, ForwardRef):
@@ -84,7 +92,7 @@ class Scope:
         if isinstance(t, str):
             return Any if t in inside else self.read(self._evaluate(t), (*inside, t), qualifiers)
         origin, args = split(t)
-        kind = type(origin).__name__
+        kind, is_class = type(origin).__name__, isinstance(origin, type)
         if kind == "TypeAliasType":
             return Any if origin in inside else self._expand(origin, args, inside)
         name = getattr(origin, "_name", "") if kind.endswith("Form") else ""
@@ -92,9 +100,11 @@ class Scope:
             if qualifiers is not None:
                 qualifiers.add(name or kind)
             return self.read(args[0] if args else getattr(t, "type", Any), inside, qualifiers)
-        if origin is Literal or isinstance(t, TypeVar | NewType):
+        if (origin is Literal and args) or isinstance(t, TypeVar | NewType):
             return t
-        if origin is not Union and (not isinstance(origin, type) or origin in _UNCHECKABLE):
+        if origin is Union:
+            return union(self.read(arg, inside) for arg in args or (Any,))
+        if not is_class or _plain(origin) is Any:
             return _SPECIAL.get(name, Any)
         if not args:
             return t if origin is tuple and hasattr(t, "__args__") else origin
@@ -134,6 +144,8 @@ class Scope:
                     return _ASSUMED.get(name, Any)
                 case ast.BinOp(left, ast.BitOr(), right):
                     return union([part(left), part(right)])
+                case ast.Subscript(value, ast.Tuple(items)) if ast.Starred in map(type, items):
+                    return part(value)
                 case ast.Tuple(items):
                     return tuple(map(part, items))
                 case ast.List(items):
@@ -148,7 +160,9 @@ class Scope:
         return Any
 
     def __getitem__(self, name: str) -> Any:
-        for names in self._namespaces():
+        if not self.namespaces:
+            self.namespaces = list(self._namespaces())
+        for names in self.namespaces:
             if name in names:
                 return names[name]
         raise KeyError(name)
@@ -171,7 +185,7 @@ class Scope:
         if "<locals>" in self.place:
             frame: FrameType | None = sys._getframe(1)
             while frame:
-                if self.place.startswith(frame.f_code.co_qualname + ".") and frame.f_globals is self.globals:
+                if frame.f_globals is self.globals and self.place.startswith(frame.f_code.co_qualname + "."):
                     yield frame.f_locals
                 frame = frame.f_back
         names: abc.Mapping[str, Any] = self.globals

@@ -7,6 +7,7 @@ import inspect
 import sys
 import weakref
 from collections import abc
+from contextlib import suppress
 from types import FunctionType, MethodType, NoneType
 from typing import Any, Literal, NamedTuple
 
@@ -55,6 +56,7 @@ _INPUT = Parameter("input", Any, True, True, False, False)
 _OPAQUE = _Shape([], Any, "function", True, False)
 _STREAMS_IN = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _STREAMS_OUT = (*_STREAMS_IN, abc.Iterator, abc.Generator)
+_YIELDED = (*_STREAMS_OUT, abc.Iterable)
 _STYLES: dict[int, Style] = {
     inspect.CO_COROUTINE: "coroutine",
     inspect.CO_ASYNC_GENERATOR: "async_generator",
@@ -98,11 +100,12 @@ def _interpret(shape: _Shape) -> Signature:
     origin, args = split(returns)
     if origin is abc.Awaitable or origin is abc.Coroutine:
         returns = args[-1] if args else Any
-    if style == "generator" or style == "async_generator":
-        chunk = _chunk_type(returns, (*_STREAMS_OUT, abc.Iterable)) or Any
-    else:
-        chunk = _chunk_type(returns, _STREAMS_OUT)
-    return Signature(tuple(parameters), context, position, chunk or returns, style, bool(chunk), shape.var_keyword)
+    yields = style == "generator" or style == "async_generator"
+    chunk = _chunk_type(returns, _YIELDED if yields else _STREAMS_OUT)
+    streams = yields or chunk is not None
+    if streams:
+        returns = Any if chunk is None else chunk
+    return Signature(tuple(parameters), context, position, returns, style, streams, shape.var_keyword)
 
 
 def _is_context(t: Any) -> bool:
@@ -140,8 +143,9 @@ def _shape(fn: Any) -> _Shape:
         shape = _wrapping(shape, _shape(wrapped))
     if isinstance(signature := getattr(fn, "__signature__", None), inspect.Signature):
         shape = _of_signature(signature, inspect.unwrap(fn))._replace(style=shape.style)
-    if shape.style == "function" and ("_is_coroutine" in attributes or inspect.iscoroutinefunction(fn)):
-        shape = shape._replace(style="coroutine")  # Marked as one, as an AsyncMock is.
+    with suppress(TypeError):  # The code object of a mock with a spec is a mock too.
+        if shape.style == "function" and ("_is_coroutine" in attributes or inspect.iscoroutinefunction(fn)):
+            shape = shape._replace(style="coroutine")  # Marked as one, as an AsyncMock is.
     return shape
 
 
