@@ -1,0 +1,236 @@
+"""The `"dag"` and `"auto"` modes: a node runs when all before it have settled, once in each lap of its loop.
+
+The graph is a nest of levels (see `loops`), and each level is a DAG whose members are nodes and loops.
+
+    a member opens    when every member before it in its level has settled
+    a node that opens is ready if a link has triggered it, and otherwise settles at once, as skipped
+    a loop that opens begins a lap, which opens its first members, or settles if nothing in it was triggered
+    a node settles    when it is reported
+    a lap ends        when its last members have settled; then the loop opens again
+
+Values wait in their target's inbox. Those that a loop was given as fields stay there until that loop settles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any
+
+from plait.schedule.causes import Causes
+from plait.schedule.loops import Nest
+from plait.schedule.protocol import Arrivals, Channels, Refusal, Schedule, Topology
+from plait.schedule.shapes import Shapes, endless_cycles, listed
+from plait.schedule.walks import cycles, is_acyclic
+
+
+class Dag(Schedule):
+    """With `loops`, this is `"auto"`. Without `eager`, ready nodes wait at a barrier for those that are running."""
+
+    def __init__(self, topology: Topology, *, loops: bool = False, eager: bool = True) -> None:
+        self.topology = topology
+        self.eager = eager
+        links = topology.links
+        self.after = [[links[link].target for link in out] for out in topology.outgoing]
+        """For each member, those that wait for it: once for each link."""
+        self.waits = list(map(len, topology.incoming))
+        self.triggers = {index for index, link in enumerate(links) if link.control}
+        self.back: Collection[int] = ()
+        self.slots: dict[int, int] = {}
+        """For each held link, where its value is kept. Links that send the same field share the place."""
+        self.closes: dict[int, int] = {}
+        """For each last member of a loop, that loop."""
+        self.laps: dict[int, Lap] = {}
+        if not is_acyclic(self.after, self.waits):
+            self.cyclic = True
+            self.refusals = (endless_cycles(topology) or self._nest()) if loops else self._refuse_cycles()
+        self.held = self.slots
+        if eager:
+            self.straight = {
+                node: target
+                for node, out in enumerate(topology.outgoing)
+                if len(out) == 1
+                and len(topology.incoming[target := links[out[0]].target]) == 1
+                and self.after[node] == [target]
+                and not links[out[0]].conditional
+                and out[0] in self.triggers
+            }
+
+    def open(self) -> Channels:
+        return DagChannels(self) if self.eager else BarrierChannels(self)
+
+    def meeting(self, links: Iterable[int]) -> tuple[int, int] | None:
+        return None if self.refusals else self._causes.meeting(link for link in links if link not in self.slots)
+
+    @cached_property
+    def _causes(self) -> Causes:
+        return Causes(self.topology, self.back, self.triggers)
+
+    def _refuse_cycles(self) -> list[Refusal]:
+        remedy = "use a Graph with mode='auto' or 'pregel' for a loop"
+        return [
+            Refusal(cycle[0], f"a DAG cannot have the cycle through {listed(self.topology, cycle)}", remedy)
+            for cycle in cycles(range(len(self.after)), self.after.__getitem__)
+        ]
+
+    def _nest(self) -> list[Refusal]:
+        """Lay the graph out in levels."""
+        nest = Nest(self.topology)
+        self.back = nest.back
+        self.laps = {loop.number: Lap() for loop in nest.loops}
+        size = len(self.topology.names) + len(nest.loops)
+        self.after, self.waits = [[] for _ in range(size)], [0] * size
+        for index in range(len(self.topology.links)):
+            self._place(index, nest)
+        self._share_slots(nest)
+        for member, loop in sorted(nest.around.items()):
+            if not self.waits[member]:
+                self.laps[loop.number].firsts.append(member)
+            if not self.after[member]:
+                self.laps[loop.number].lasts += 1
+                self.closes[member] = loop.number
+        for cycle in cycles(range(size), self.after.__getitem__):
+            message = "side nodes make two loops wait for each other"
+            nest.refusals.append(Refusal(cycle[0], message, "feed each side node from one loop only"))
+        return nest.refusals or list(Shapes(nest, self._causes, self.triggers).refusals())
+
+    def _place(self, index: int, nest: Nest) -> None:
+        """Make a link a dependency at the level where its ends part, and a way into the loops that it enters."""
+        link = self.topology.links[index]
+        sources, targets = nest.chain(link.source), nest.chain(link.target)
+        if index in nest.back:
+            entered = [nest.around[link.target].number]
+        else:
+            level = next(depth for depth, (a, b) in enumerate(zip(sources, targets, strict=False)) if a != b)
+            self.after[sources[level]].append(targets[level])
+            self.waits[targets[level]] += 1
+            entered = targets[level:-1]
+            if entered and link.field is not None:
+                self.slots[index] = index
+                self.laps[entered[0]].holds.add((link.target, index))
+            is_whole = link.data and link.field is None
+            if entered and not is_whole and link.target not in nest.around[link.target].entries:
+                self.triggers.discard(index)
+        for loop in entered:
+            if index in self.triggers:
+                self.laps[loop].doors.add(link.target)
+            elif index not in self.slots:
+                self.laps[loop].strays.add(link.target)
+
+    def _share_slots(self, nest: Nest) -> None:
+        """Let a link inside a loop replace a field that is held from outside."""
+        links = self.topology.links
+        for loop in nest.loops:
+            for node, held in sorted(self.laps[loop.number].holds):
+                for link in self.topology.incoming[node]:
+                    if links[link].field == links[held].field and link not in self.slots:
+                        self.slots[link] = self.slots[held] if links[link].source in loop.nodes else link
+
+
+class Lap:
+    """What the channels need to know of one loop."""
+
+    def __init__(self) -> None:
+        self.firsts: list[int] = []
+        self.lasts = 0
+        self.doors: set[int] = set()
+        """The nodes that, once triggered, call for a lap."""
+        self.holds: set[tuple[int, int]] = set()
+        """The nodes and slots of the fields that are held until the loop ends."""
+        self.strays: set[int] = set()
+        """Nodes that can be left with data which starts no lap."""
+
+
+class DagChannels(Channels):
+    __slots__ = ("countdown", "dag", "found", "held", "inboxes", "triggered", "unsettled")
+
+    def __init__(self, dag: Dag) -> None:
+        super().__init__()
+        self.dag = dag
+        self.found = self.ready
+        self.inboxes: dict[int, dict[int, Any]] = {}
+        self.held: dict[int, dict[int, tuple[int, Any]]] = {}
+        self.triggered: dict[int, None] = {}
+        self.countdown: dict[int, int] = {}
+        self.unsettled: dict[int, int] = {}
+        """For each loop that is in a lap, how many of its last members have yet to settle."""
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self.unsettled)
+
+    def report(self, node: int, output: Any, chosen: Collection[int]) -> None:
+        # This runs for every node, so it is flat: each call of a helper would add a tenth to the cost of a node.
+        dag = self.dag
+        links, triggered, inboxes = dag.topology.links, self.triggered, self.inboxes
+        for index in dag.topology.outgoing[node]:
+            link = links[index]
+            target = link.target
+            if not link.conditional or target in chosen:
+                if index in dag.slots:
+                    self.held.setdefault(target, {})[dag.slots[index]] = index, output
+                elif target in inboxes:
+                    inboxes[target][index] = output
+                else:
+                    inboxes[target] = {index: output}
+                if index in dag.triggers:
+                    triggered[target] = None
+
+        settled = [node]
+        for member in settled:
+            opened = dag.after[member]
+            if member in dag.closes:
+                loop = dag.closes[member]
+                self.unsettled[loop] -= 1
+                if not self.unsettled[loop]:
+                    self._open_loop(loop, settled)
+            for member in opened:
+                if (waits := dag.waits[member]) > 1 and (waits := self.countdown.pop(member, waits)) > 1:
+                    self.countdown[member] = waits - 1
+                elif member in dag.laps:
+                    self._open_loop(member, settled)
+                else:
+                    self._open_node(member, settled)
+
+    def _open_node(self, node: int, settled: list[int]) -> None:
+        inbox = self.inboxes.pop(node, None)
+        if node not in self.triggered:
+            settled.append(node)
+            return
+        del self.triggered[node]
+        arrivals: Arrivals = [*inbox.items()] if inbox else []
+        if node in self.held:
+            arrivals += self.held[node].values()
+        if len(arrivals) > 1:
+            arrivals.sort()  # links differ, so outputs are never compared
+        self.found.append((node, arrivals))
+
+    def _open_loop(self, loop: int, settled: list[int]) -> None:
+        lap = self.dag.laps[loop]
+        if lap.doors.isdisjoint(self.triggered):
+            self.unsettled.pop(loop, None)
+            for node, slot in lap.holds:
+                self.held.get(node, {}).pop(slot, None)
+            for node in lap.strays:
+                self.inboxes.pop(node, None)
+            settled.append(loop)
+            return
+        self.steps += 1
+        self.unsettled[loop] = lap.lasts
+        for member in lap.firsts:
+            if member in self.dag.laps:
+                self._open_loop(member, settled)
+            else:
+                self._open_node(member, settled)
+
+
+class BarrierChannels(DagChannels):
+    __slots__ = ()
+
+    def __init__(self, dag: Dag) -> None:
+        super().__init__(dag)
+        self.found = []
+
+    def advance(self) -> None:
+        self.ready += self.found
+        self.found.clear()
