@@ -8,7 +8,6 @@ head of its newest run, in the same commit, so the same rule gives a conversatio
 from __future__ import annotations
 
 import asyncio
-import atexit
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,7 +16,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic, time_ns
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize, ref
 from zlib import crc32
 
 from plait.errors import (
@@ -54,6 +53,7 @@ class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._reset()
+        finalize(self, _flush, ref(self))  # at exit, this runs before the store's older finalizer drops its connections
 
     def _reset(self) -> None:
         self._committer = _Committer(self._store, self)
@@ -279,7 +279,7 @@ class Lease:
             except BaseException:
                 self._end(self._next((), ()), status)
                 raise
-        refs = None if drop_values is None else [ref for ref in drop_values if 0 <= ref < MAX_ROWS]
+        refs = None if drop_values is None else [each for each in drop_values if 0 <= each < MAX_ROWS]
         self._length = 0
         change = self._next(records or (), ())._replace(drop_records=True, drop_values=refs, drop_run=records is None)
         await self._end(change, status)
@@ -516,10 +516,9 @@ def ledger(store: Store) -> Ledger:
         return found
 
 
-@atexit.register
-def _flush() -> None:
-    for each in list(_ledgers.values()):
-        each.close(timeout=2)
+def _flush(weak: ref[Ledger]) -> None:
+    if alive := weak():
+        alive.close(timeout=2)
 
 
 def _start_afresh() -> None:

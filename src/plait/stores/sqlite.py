@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -20,11 +20,13 @@ from plait.stores.sql import Cursor, SQLStore, erases
 T = TypeVar("T")
 
 _PATIENCE = 20  # seconds to wait for another process's write lock
+_SMALL = 64 * 2**20  # bytes of a file that is rebuilt in well under a lease
 
+# A short log is soon written over in place, which syncs faster than a file that grows.
 _SETTINGS = """
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
-PRAGMA wal_autocheckpoint = 128;
+PRAGMA wal_autocheckpoint = 256;
 PRAGMA journal_size_limit = 4194304;
 """
 
@@ -52,18 +54,24 @@ class SQLiteStore(SQLStore):
             raise UsageError(f"{name!r} is no file's path; to keep runs in memory, use MemoryStore()")
         self.path = Path(name).expanduser().resolve()
         self._pool: Pool[sqlite3.Connection] = Pool()
+        self._has_scraps = False
+        self._rebuild_after = 0.0  # so that many deletions in a row spend a twentieth of their time on rebuilding
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
 
     def close(self) -> None:
         super().close()
+        if self._has_scraps:
+            self._scrub(rebuild=True)
+            self._has_scraps = False
         self._pool.clear()
 
     def commit(self, changes: Sequence[Change]) -> bool:
         landed = super().commit(changes)
         if landed and any(map(erases, changes)):
-            self._empty_log()
+            self._has_scraps = True
+            self._scrub(rebuild=time.monotonic() >= self._rebuild_after)
         return landed
 
     def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
@@ -118,12 +126,19 @@ class SQLiteStore(SQLStore):
                 if not has_tables():
                     self._create_tables(db)
 
-    def _empty_log(self) -> None:
-        """Rid the log of its copies of what was deleted. Writers wait meanwhile, so a long reader is not waited for."""
-        with gate:
-            connection = self._pool.take() or self._connect()
+    def _scrub(self, *, rebuild: bool) -> None:
+        """Remove the copies of deleted rows that `secure_delete` does not reach. Writers wait meanwhile.
+
+        The log has some. So may the unused part of a page that a row once moved out of, until the file is rebuilt.
+        """
+        started = time.monotonic()
+        # The deletion itself is committed, so a long reader or a full disk must not fail it, or hold it up for long.
+        with suppress(sqlite3.Error, OSError), gate, closing(self._connect()) as connection:
+            connection.execute("PRAGMA busy_timeout = 1000")
             try:
-                connection.executescript("PRAGMA busy_timeout = 1000; PRAGMA wal_checkpoint(TRUNCATE)")
+                if rebuild and self.path.stat().st_size <= _SMALL:
+                    connection.executescript("PRAGMA temp_store = MEMORY; VACUUM")
+                    self._has_scraps = False
+                    self._rebuild_after = started + 20 * (time.monotonic() - started)
             finally:
-                connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}").fetchall()
-                self._pool.give(connection)
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
