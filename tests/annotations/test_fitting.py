@@ -307,3 +307,19 @@ def test_what_surely_fits_passes_the_check(seed):
                 sure += 1
                 assert [check(value) for value in values] == [None] * len(values), (actual, expected)
     assert sure > 200
+
+
+def family(leaf):
+    """Twenty TypedDicts, each of which can hold any of them."""
+    kinds = [TypedDict("Kind", {"tag": int, "child": Any, "leaf": leaf}) for _ in range(20)]
+    for index, kind in enumerate(kinds):
+        kind.__annotations__.update(tag=Literal[index], child=union([*kinds, None]))
+    return union(kinds)
+
+
+def test_types_that_all_refer_to_each_other_are_handled_in_time():
+    ints, floats, texts = family(int), family(float), family(str)
+    assert (fit(ints, floats), fit(ints, texts)) == (YES, NO)
+    leaf = {"tag": 19, "child": None, "leaf": 1}
+    assert checker(ints)({**leaf, "child": leaf}) is None
+    assert checker(texts)(leaf) is not None

@@ -252,3 +252,13 @@ def test_a_signature_is_remembered_without_keeping_its_function():
 def test_a_new_function_at_an_old_address_has_its_own_signature():
     for t in [int, str, bytes] * 20:
         assert read_signature(annotated(t)).parameters[0].type is t
+
+
+def test_a_proxy_that_answers_to_every_name_is_a_plain_callable():
+    class Proxy:
+        def __getattr__(self, name):
+            return Proxy()
+
+        def __call__(self, text: str) -> int: ...
+
+    assert summary(Proxy()) == ({"text": str}, int, "function")

@@ -16,6 +16,9 @@ Check = abc.Callable[[Any], str | None]
 _ENDS = 3
 """How many items are checked at each end of a container."""
 
+_DEPTH = 4
+"""How many TypedDicts inside each other are looked into, so that a recursive type or a circular value has an end."""
+
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 """Only these are looked into: reading anything else may use it up, or run the user's code."""
 
@@ -25,40 +28,35 @@ def checker(t: Any, *, partial: bool = False) -> Check | None:
 
     There is no function if everything fits. With `partial`, which is for chunks, a TypedDict may lack required keys.
     """
-    return _resolved_checker(t, partial)
+    return _checker(t, partial, 0)
 
 
 @cached
-def _resolved_checker(t: Any, partial: bool) -> Check | None:
-    return _checker(resolve(t), partial, ())
-
-
-def _checker(t: Any, partial: bool, inside: tuple[Any, ...]) -> Check | None:
-    t = widen(t)
+def _checker(t: Any, partial: bool, depth: int) -> Check | None:
+    t = widen(resolve(t))
     origin, args = split(t)
     if origin is Literal:
         return _one_of(args)
     if origin is Union:
-        checks = [_checker(each, partial, inside) for each in args]
+        checks = [_checker(each, partial, depth) for each in args]
         return None if None in checks else _any_of(t, [check for check in checks if check])
     if t is Any or t is object or not isinstance(origin, type):
         return None
     if kind_of(origin) == "typeddict":
-        # A recursive type is followed once, so that a deep or circular value costs no more than a flat one.
-        return _instance(dict) if origin in inside else _keys(t, partial, (*inside, origin))
+        return _instance(dict) if depth == _DEPTH else _keys(t, partial, depth + 1)
     if (names := protocol_members(origin)) is not None:
         return _attributes(sorted(names))
     if origin is type and args:
         return _subclass(args[0])
     if origin is tuple and t is not tuple and ... not in args:
-        return _fixed_tuple([_checker(each, partial, inside) for each in args])
+        return _fixed_tuple([_checker(each, partial, depth) for each in args])
     if (
         args
         and origin.__module__ in ("builtins", "collections", "collections.abc")
         and issubclass(origin, abc.Iterable)
     ):
-        item = _checker(args[0], partial, inside)
-        entry = _checker(args[1], partial, inside) if issubclass(origin, abc.Mapping) and args[1:] else None
+        item = _checker(args[0], partial, depth)
+        entry = _checker(args[1], partial, depth) if issubclass(origin, abc.Mapping) and args[1:] else None
         if item or entry:
             return _items(origin, item, entry)
     return _instance(PROMOTIONS.get(origin, origin))
@@ -121,9 +119,9 @@ def _attributes(names: list[str]) -> Check:
     return check
 
 
-def _keys(t: Any, partial: bool, inside: tuple[Any, ...]) -> Check:
+def _keys(t: Any, partial: bool, depth: int) -> Check:
     fields = (fields_of(t) or {}).items()
-    keys = [(name, field.required and not partial, _checker(field.type, partial, inside)) for name, field in fields]
+    keys = [(name, field.required and not partial, _checker(field.type, partial, depth)) for name, field in fields]
 
     def check(value: Any) -> str | None:
         if not isinstance(value, dict):

@@ -34,7 +34,9 @@ class Field(NamedTuple):
 @cached
 def kind_of(cls: Any) -> Kind | None:
     """Which kind of record a class is, if any."""
-    return next((kind for mark, kind in _MARKS.items() if hasattr(cls, mark)), None) if isinstance(cls, type) else None
+    if not isinstance(cls, type) or issubclass(cls, type):
+        return None
+    return next((kind for mark, kind in _MARKS.items() if hasattr(cls, mark)), None)
 
 
 def class_hints(cls: Any) -> dict[str, Any]:

@@ -139,8 +139,9 @@ def _shape(fn: Any) -> _Shape:
         shape = _of_function(fn, {} if "__wrapped__" in attributes else written_annotations(fn))
     else:
         shape = _shape(fn.__call__) if callable(fn) and type(fn.__call__) in (MethodType, FunctionType) else _OPAQUE
-    if (wrapped := getattr(fn, "__wrapped__", None)) is not None:
-        shape = _wrapping(shape, _shape(wrapped))
+    # A proxy answers to every name, so it is not enough that getattr() finds one.
+    if "__wrapped__" in attributes or hasattr(kind, "__wrapped__"):
+        shape = _wrapping(shape, _shape(fn.__wrapped__))
     if isinstance(signature := getattr(fn, "__signature__", None), inspect.Signature):
         shape = _of_signature(signature, inspect.unwrap(fn))._replace(style=shape.style)
     with suppress(TypeError):  # The code object of a mock with a spec is a mock too.
