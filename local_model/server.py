@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-import xllamacpp
+import xllamacpp  # type: ignore[import-untyped]
 
 
 def main(model: str, port: str, threads: str, template: str | None = None) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, cast
 
 from plait.errors import PlaitError, UsageError, needs_extra, suggest
 from plait.messages import Message
@@ -77,7 +77,7 @@ class Prompt(Component[Mapping[str, Any], list[Message]]):
             raise UsageError(f"the default {name!r} is not a variable of the prompt; {suggest(name, types)}")
         self.variables = tuple(types)
         fields = {name: NotRequired[of] if name in self._defaults else of for name, of in types.items()}
-        self.input_type = TypedDict("PromptVariables", fields)  # type: ignore[operator]
+        self.input_type = cast(Any, TypedDict)("PromptVariables", fields)
 
     def format(self, /, **values: Any) -> list[Message]:
         """The messages for these values. Those that no template uses are ignored."""

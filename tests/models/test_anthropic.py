@@ -71,6 +71,11 @@ async def test_another_providers_call_ids_are_made_valid_and_unique(provider):
     assert ids[0] == ids[1] == "functions_f_0" and ids[2] == ids[3] != ids[0]
 
 
+async def test_text_after_a_call_is_moved_before_it(provider):
+    body = await sent(provider, [HI, Message.assistant([ToolCall("1", "f"), "Wait."]), Message.tool("1", "done")])
+    assert [block["type"] for block in body["messages"][1]["content"]] == ["text", "tool_use"]
+
+
 async def test_thinking_returns_unchanged_and_in_order_to_its_origin_alone(provider, ask):
     parts = [Reasoning("Let me think", "", "s1"), Reasoning("", "", "s2"), ProviderPart("", REDACTED), "So"]
     provider.script(Message.assistant(parts, [ToolCall("1", "now", "")]))

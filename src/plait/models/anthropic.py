@@ -224,6 +224,8 @@ class AnthropicChat(RemoteModel):
                     blocks.append({"type": "thinking", "thinking": part.text, "signature": part.signature})
                 case ProviderPart() if self._gets_back(part.provider):
                     blocks.append(json.loads(part.json))
+        if all(block["type"] in ("text", "tool_use") for block in blocks):  # with thinking, the order must stand
+            blocks.sort(key=lambda block: block["type"] == "tool_use")  # others write text after a call; it is refused
         return blocks
 
 

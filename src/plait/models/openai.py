@@ -25,6 +25,7 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(["content_filter", "safety", "recitation", "refusal"], "filtered"),
 }
 _NOT_STRICT = ("oneOf", "allOf", "not", "prefixItems", "uniqueItems")
+_STRICT_FORMATS = (None, "date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
 
@@ -276,7 +277,9 @@ def _media(media: Media, message: Message) -> dict[str, Any]:
 def _output_format(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Strict where that is possible: there, every field is required and no object has others."""
     schema = deepcopy(dict(schema))
-    is_strict = is_closed(schema) and all(each.keys().isdisjoint(_NOT_STRICT) for each in subschemas(schema))
+    is_strict = is_closed(schema) and all(
+        each.keys().isdisjoint(_NOT_STRICT) and each.get("format") in _STRICT_FORMATS for each in subschemas(schema)
+    )
     if is_strict:
         for each in subschemas(schema):
             each.pop("default", None)
