@@ -1,8 +1,8 @@
 """Values to rows of bytes and back: exactly, or not at all, and each repeated value once.
 
 `kinds` and `forms` say how builtins and instances come apart, and `classes` which classes stored data may name.
-`encode` and `decode` walk a value, `table` keeps the rows, and `values` puts them together.
-The format is described in docs/stored-values.md.
+`encode` and `decode` walk a value, `save` skips what `recall` knows to be unchanged, `table` keeps the rows, and
+`values` puts them together. The format is described in docs/stored-values.md.
 """
 
 from plait.journal.codec.classes import Classes, require_storable

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, NamedTuple, NewType, TypeVar, Union, get_args, get_origin
 
-from plait.annotations import class_hints
-from plait.errors import CodecError, PlaitError
-from plait.journal.codec.forms import Converted, Fields, Member, form_of, is_model, registered, unstorable
+from plait.annotations import class_hints, resolve
+from plait.errors import CodecError
+from plait.journal.codec.forms import Converted, Fields, Member, form_of, registered, unstorable
 from plait.journal.codec.kinds import KINDS, SCALARS, Refusal, kind_of
 
 _LIBRARIES = sys.stdlib_module_names | {"pydantic", "pydantic_core", "msgspec", "typing_extensions"}
-_NEVER_DATA = (type, abc.Callable, abc.Iterator, abc.AsyncIterable, abc.Awaitable)
 
 
 class Name(NamedTuple):
@@ -143,7 +143,7 @@ def _mentioned(annotations: Iterable[object], subclasses: bool = False) -> dict[
     """Each class that the annotations lead to, with the field through which it was first reached."""
     found: dict[type, str] = {}
     seen: dict[int, object] = {}
-    queue = [(annotation, "") for annotation in annotations]
+    queue = [(resolve(annotation), "") for annotation in annotations]
     for annotation, field in queue:
         if id(annotation) in seen:
             continue
@@ -153,27 +153,22 @@ def _mentioned(annotations: Iterable[object], subclasses: bool = False) -> dict[
             continue
         found[annotation] = field
         queue += [(hint, f"{annotation.__name__}.{name}") for name, hint in _field_types(annotation).items()]
+        if generic := getattr(annotation, "__pydantic_generic_metadata__", None):
+            queue.append((generic["origin"], field))
         if subclasses and not _from_library(annotation):
             queue += [(subclass, field) for subclass in _subclasses(annotation)]
     return found
 
 
-def _inside(annotation: Any) -> Iterator[object]:
+def _inside(annotation: Any) -> Iterable[object]:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        yield arguments[0]
-    elif origin is Literal:
-        yield from map(type, arguments)
-    elif origin is not None and origin is not ClassVar:
-        yield from arguments if _is_union(origin) else (origin, *arguments)
-    elif isinstance(annotation, TypeVar):
-        yield from (annotation.__bound__, *annotation.__constraints__)
-    else:  # A NewType or a `type` statement.
-        yield from (getattr(annotation, link, None) for link in ("__supertype__", "__value__"))
-
-
-def _is_union(origin: object) -> bool:
-    return getattr(origin, "__name__", "") in ("Union", "UnionType")
+    if origin is Literal:
+        return map(type, arguments)
+    if origin is not None:
+        return arguments if origin in (Union, UnionType) else (origin, *arguments)
+    if isinstance(annotation, TypeVar):
+        return map(resolve, (annotation.__bound__, *annotation.__constraints__))
+    return [resolve(annotation.__supertype__)] if isinstance(annotation, NewType) else []
 
 
 def _is_typed_dict(cls: type) -> bool:
@@ -185,13 +180,7 @@ def _field_types(cls: Any) -> dict[str, Any]:
     form = form_of(cls)
     if isinstance(form, Converted | Member) or not (form or _is_typed_dict(cls)):
         return {}
-    hints: dict[str, Any] = {}
-    # A class behind an annotation that cannot be resolved is refused when it is saved, which names the remedy.
-    with suppress(NameError, PlaitError):
-        hints |= class_hints(cls)
-    if is_model(cls):  # These have the arguments of a generic model filled in.
-        hints |= {name: field.annotation for name, field in cls.model_fields.items()}
-    return {name: hint for name, hint in hints.items() if not form or name in form.fields or is_model(cls)}
+    return class_hints(cls)
 
 
 def _subclasses(cls: type) -> list[type]:
@@ -206,10 +195,10 @@ def _may_be_stored(cls: type) -> bool:
     """Whether any instance of this class, or of a subclass, can be stored."""
     if cls in SCALARS or cls is Any or kind_of(cls) or form_of(cls) or _is_typed_dict(cls):
         return True
-    if cls in _NEVER_DATA or (cls.__module__ == "collections.abc" and issubclass(cls, _NEVER_DATA[2:])):
-        return False
-    if getattr(cls, "_is_protocol", False) or cls.__module__ in ("collections.abc", "numbers", "os", "pydantic.types"):
-        return not hasattr(cls, "get_secret_value")
+    if cls.__module__ == "collections.abc":
+        return cls.__name__ != "Callable" and not issubclass(cls, abc.Iterator | abc.AsyncIterable | abc.Awaitable)
+    if getattr(cls, "_is_protocol", False) or cls.__module__ in ("numbers", "os"):
+        return True
     return any(cls in kind.__mro__ for kind in KINDS) or any(map(_may_be_stored, _subclasses(cls)))
 
 

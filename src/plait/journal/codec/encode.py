@@ -80,6 +80,7 @@ class Encoder:
         if cls in _NUMBERS:
             if cls is not int or -(1 << 63) <= value < 1 << 64:
                 return value
+            self.count(NODE_SIZE, 0)
             return [BIG_INT, self.encode(value.to_bytes(value.bit_length() // 8 + 1, signed=True))]
         if cls is bytes:
             return self.text(value, short)
@@ -98,6 +99,7 @@ class Encoder:
             try:
                 value.encode()
             except UnicodeEncodeError:
+                self.count(NODE_SIZE, 0)
                 node = [ODD_TEXT, value.encode("utf-8", "surrogatepass")]
         return node if len(value) < short else self.place(node)
 
@@ -143,9 +145,6 @@ class Encoder:
 
     def instance(self, value: Any, form: Form) -> Node:
         extras, parts = form.split(value)
-        return self.fields(form, extras, parts)
-
-    def fields(self, form: Form, extras: Names, parts: tuple[Any, ...]) -> Node:
         self.count(NODE_SIZE + PART_SIZE * len(parts), 0)
         node = [OBJECT, self.shape(form, extras)]
         return self.place(self.extend(node, parts, lambda index: "." + (form.fields + extras)[index]))
@@ -194,8 +193,10 @@ class Encoder:
         if str in types:
             lengths = list(map(len, parts if len(types) == 1 else filter(str.__instancecheck__, parts)))
             size = sum(lengths)
-            if max(lengths) >= PAGE or size > MAX_SIZE:
+            if max(lengths) >= PAGE:
                 return None
+            if size > MAX_SIZE:
+                self.count(size, 0)
         try:
             packed = pack(parts)
         except (OverflowError, UnicodeEncodeError):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from operator import attrgetter
 from types import MemberDescriptorType
 from typing import Any, Generic, TypeVar
@@ -17,11 +18,13 @@ import msgspec
 
 from plait.errors import UsageError
 from plait.journal.codec.kinds import SCALARS, Absent, Refusal, kind_of
+from plait.journal.codec.recall import View, Views
 
 C = TypeVar("C", bound=type)
 Names = tuple[str, ...]
 Fields = dict[str, Any]
 
+_EXTRA, _PRIVATE, _UNSET = "__pydantic_extra__", "__pydantic_private__", "__unset__"
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -40,10 +43,9 @@ class Form:
         """The names of the extras, and the values of the fields and then of the extras."""
         raise NotImplementedError
 
-    def contents(self, value: Any) -> tuple[Any, ...]:
-        """All that `split` gives, in one tuple."""
-        extras, parts = self.split(value)
-        return extras + parts
+    def views(self, value: Any) -> Views:
+        """Live views that give the very same objects for as long as the instance is not edited."""
+        return (View(lambda value: chain(*self.split(value)), value),)
 
     def join(self, fields: Fields, extras: Fields) -> Any:
         """The instance with these extras and fields, which are all there and in order."""
@@ -73,9 +75,9 @@ class Form:
 class Converted(Form):
     """A class that was registered with `to` and `back`."""
 
-    def __init__(self, cls: type, to: Callable[[Any], Any], back: Callable[[Any], Any]) -> None:
+    def __init__(self, cls: type, to: Callable[[Any], Any], back: Callable[[Any], Any], frozen: bool = False) -> None:
         super().__init__(cls, ["value"])
-        self.to, self.back = to, back
+        self.to, self.back, self.frozen = to, back, frozen
 
     def split(self, value: Any) -> tuple[Names, tuple[Any, ...]]:
         try:
@@ -126,6 +128,15 @@ class _Record(Form):
         self.has_dict = bool(cls.__dictoffset__)
         only_slots = not self.has_dict and len(fields) > 1 and self.slots.keys() == set(fields)
         self.read_all = attrgetter(*fields) if only_slots else None
+        self.read_holders = attrgetter("__class__", "__dict__" if self.has_dict else "__class__", *self.slots)
+
+    def views(self, value: Any) -> Views:
+        try:
+            self.read_holders(value)
+        except AttributeError:  # A slot is empty.
+            return super().views(value)
+        holders = View(self.read_holders, value)
+        return (holders, vars(value), vars(value).values()) if self.has_dict else (holders,)
 
     def attributes(self, value: Any) -> Fields:
         found = dict(vars(value)) if self.has_dict else {}
@@ -150,13 +161,13 @@ class _Record(Form):
 
     def fill(self, instance: Any, attributes: Fields) -> Any:
         for name, value in attributes.items():
-            if value is Absent:
+            if value is Absent or name == _UNSET:
                 continue
             if name in self.slots:
                 self.slots[name].__set__(instance, value)
             elif self.has_dict:
                 vars(instance)[name] = value
-            elif not name.startswith("__pydantic"):
+            else:
                 raise Refusal(f"{self.cls.__qualname__} has no place for the stored attribute {name!r}; add the slot")
         return instance
 
@@ -177,11 +188,9 @@ class _NamedTuple(_Record):
 class _Model(_Record):
     """A pydantic model. Its bookkeeping is stored as extras, and left out where it is as usual."""
 
-    SET, EXTRA, PRIVATE = "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
-
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, list(cls.model_fields), bool(cls.model_config.get("frozen")), object.__new__)
-        self.frozen &= not cls.__private_attributes__
+        frozen = bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
+        super().__init__(cls, list(cls.model_fields), frozen, object.__new__)
         for name, field in cls.model_fields.items():
             if not field.is_required():
                 self.defaults[name] = partial(self._default, field)
@@ -190,37 +199,31 @@ class _Model(_Record):
     def _default(field: Any, earlier: Fields) -> Any:
         return field.get_default(call_default_factory=True, validated_data=earlier)
 
+    def views(self, value: Any) -> Views:
+        return (*super().views(value), value.__pydantic_fields_set__)
+
     def attributes(self, value: Any) -> Fields:
         found = dict(vars(value))
-        for name in self.slots:
+        for name in (_EXTRA, _PRIVATE):
             if (held := getattr(value, name, None)) is not None:
                 found[name] = held
-        given = found.pop(self.SET, ())
-        if given != set(self.fields):
-            found[self.SET] = _in_order(frozenset(given))
+        if unset := value.__pydantic_fields_set__ ^ {*self.fields, *found.get(_EXTRA, ())}:
+            found[_UNSET] = tuple(sorted(unset))
         return found
 
     def build(self, fields: Fields, extras: Fields) -> Any:
-        return super().build(fields, {self.SET: tuple(fields)} | extras)
-
-    def join(self, fields: Fields, extras: Fields) -> Any:
-        extra = extras.get(self.EXTRA, {} if self.cls.model_config.get("extra") == "allow" else None)
-        given = {name for name in extras[self.SET] if name in fields or name in (extra or ())}
-        private: Any = extras.get(self.PRIVATE)
-        if private is None and self.cls.__private_attributes__:
-            private = {}
+        extra = extras.get(_EXTRA, {} if self.cls.model_config.get("extra") == "allow" else None)
+        given = {*fields, *(extra or ())} ^ {*extras.get(_UNSET, ())}
+        given &= {*fields, *(extra or ()), *extras}
+        private: Any = extras.get(_PRIVATE, {} if self.cls.__private_attributes__ else None)
         for name, attribute in self.cls.__private_attributes__.items():
-            if name not in private and (factory := attribute.default_factory):
-                private[name] = factory()
+            if name not in private and attribute.default_factory:
+                private[name] = attribute.default_factory()
             elif name not in private and attribute.default is not sys.modules["pydantic_core"].PydanticUndefined:
                 private[name] = attribute.get_default()
-        return super().join(fields, extras | {self.SET: given, self.EXTRA: extra, self.PRIVATE: private})
-
-
-@lru_cache(maxsize=4096)
-def _in_order(names: frozenset[str]) -> Names:
-    # Cached so that an unchanged model gives the very same parts again, which is how it is known to be unchanged.
-    return tuple(sorted(names))
+        books = {"__pydantic_fields_set__": given, _EXTRA: extra, _PRIVATE: private}
+        # A RootModel lacks two of the slots.
+        return super().build(fields, extras | {k: v for k, v in books.items() if v is not None or k in self.slots})
 
 
 def _dataclass(cls: Any) -> Form:
@@ -245,9 +248,9 @@ def _struct(cls: Any) -> Form:
     return form
 
 
-def is_model(cls: type) -> bool:
-    """Whether this is a pydantic model, which it cannot be unless pydantic is loaded."""
-    return getattr(sys.modules.get("pydantic.main"), "BaseModel", None) in cls.__mro__
+def _derives(cls: type, module: str, name: str) -> bool:
+    """Whether `cls` derives from a class of an optional library, which it cannot unless that is loaded."""
+    return getattr(sys.modules.get(module), name, None) in cls.__mro__
 
 
 @lru_cache(maxsize=4096)
@@ -262,8 +265,10 @@ def form_of(cls: type) -> Form | None:
     hidden_state = [base for base in cls.__mro__ if base.__flags__ & _WRITTEN_IN_C and base not in (object, Generic)]
     if hidden_state:
         return _NamedTuple(cls) if hidden_state == [tuple] and hasattr(cls, "_field_defaults") else None
-    if is_model(cls):
+    if _derives(cls, "pydantic.main", "BaseModel"):
         return _Model(cls)
+    if _derives(cls, "pydantic.networks", "AnyUrl"):
+        return Converted(cls, str, cls, frozen=True)
     return _dataclass(cls) if dataclasses.is_dataclass(cls) else None
 
 

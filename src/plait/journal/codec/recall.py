@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,13 +19,15 @@ from typing import Any
 from plait.journal.codec.kinds import Node
 from plait.journal.codec.table import Ref
 
-Watch = tuple[tuple[Iterable[Any], ...], tuple[Any, ...]]
+Views = tuple[Iterable[Any], ...]
+Watch = tuple[Views, tuple[Any, ...]]
 """Live views of mutable containers, and what they gave, one after the other, when the containers were saved."""
 
 END = (object(),)
 """Follows each container in a `Watch`, or an item that moved to the next container would go unnoticed."""
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
+_Memory = ctypes.c_char * sys.maxsize
 
 
 class View:
@@ -39,19 +42,15 @@ class View:
         return iter(self.split(self.value))
 
 
-def _ids(items: tuple[Any, ...]) -> bytes:
-    # In CPython, which msgspec requires, a tuple ends with the addresses of its items. It cannot change, and it keeps
-    # them alive, so this is `map(id, items)`, sixty times faster.
-    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * _POINTER)
-
-
 def identical_prefix(old: tuple[Any, ...], new: tuple[Any, ...]) -> int:
     """How many leading items are the very same objects."""
-    before, after = _ids(old), _ids(new)
+    # In CPython, which msgspec requires, a tuple ends with the addresses of its items. A tuple cannot change, and keeps
+    # its items alive, so comparing those bytes is `map(operator.is_, old, new)`, fifty times faster.
+    before = memoryview(_Memory.from_address(id(old) + tuple.__basicsize__))[: len(old) * _POINTER]
+    after = ctypes.string_at(id(new) + tuple.__basicsize__, len(new) * _POINTER)
     if after.startswith(before):
         return len(old)
-    view = memoryview(before)
-    return bisect_left(range(len(old)), True, key=lambda i: not after.startswith(view[: (i + 1) * _POINTER]))
+    return bisect_left(range(len(old)), True, key=lambda i: not after.startswith(before[: (i + 1) * _POINTER]))
 
 
 @dataclass(slots=True)
@@ -62,14 +61,16 @@ class Trail:
     items: tuple[Any, ...] = ()
     ref: Ref = 0
     digest: Any = field(default_factory=hashlib.sha256)
-    views: tuple[Iterable[Any], ...] = ()
+    views: Views = ()
     seen: tuple[Any, ...] = ()
     marks: list[tuple[int, int, int, int, int]] = field(default_factory=lambda: [(0, 0, 0, 0, 0)])
     """Places to go on from. At each: how many items, `seen` and `views` there are so far, and their size and height."""
 
     def rewind(self, items: tuple[Any, ...]) -> None:
         """Drop the marks from the first item on that was replaced, or edited in place."""
-        keep = bisect_right(self.marks, identical_prefix(self.items, items), key=itemgetter(0))
+        keep = len(self.marks)
+        if self.items and (same := identical_prefix(self.items, items)) < len(self.items):
+            keep = bisect_right(self.marks, same, key=itemgetter(0))
         if self.views:
             try:
                 unchanged = identical_prefix(self.seen, tuple(chain.from_iterable(self.views)))

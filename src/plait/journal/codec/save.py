@@ -88,10 +88,10 @@ class Saver(Encoder):
         return node
 
     def instance(self, value: Any, form: Form) -> Node:
-        extras, parts = form.split(value)
         if not form.frozen:
-            self.watches.append(((View(form.contents, value), END), (*extras, *parts, *END)))
-        return self.fields(form, extras, parts)
+            views = *form.views(value), END
+            self.watches.append((views, tuple(chain.from_iterable(views))))
+        return super().instance(value, form)
 
     def contents(self, value: Any, kind: Kind, parts: tuple[Any, ...]) -> Node:
         is_long = len(parts) >= long(kind)

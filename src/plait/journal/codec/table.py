@@ -7,7 +7,7 @@ the node of the base row into this row's. A row only ever refers to rows before 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count, pairwise
 from typing import NamedTuple
 from zlib import crc32
@@ -77,6 +77,7 @@ class Table:
         self._refs: dict[bytes, Ref] = {}
         self._anchors: dict[int, Ref] = {}
         self.shapes: list[Ref] = []
+        self._latest: tuple[Ref, list[Node]] = 0, []
         for ref, body in self.bodies.items():
             self._index(ref, body)
 
@@ -108,19 +109,26 @@ class Table:
         key = _MARK + digest[:16]
         if ref := self._refs.get(key):
             return ref
-        end = len(node) - _ANCHOR
-        first, last = _anchor(node, 1), _anchor(node, end)
+        first, last = _anchor(node, 1), _anchor(node, len(node) - _ANCHOR)
         best = _Plan(len(node) // 2 + 1, 0, 0, [(0, 0, node)])
         if earlier:
             best = self._better(best, node, earlier)
-        if not best.base or best.written > _LOOK_BACK:
-            # The version before this one ended near this one's end, or else began as it does.
-            ends = (self._anchors.get(_anchor(node, at)) for at in range(end, max(0, end - _LOOK_BACK), -1))
-            for base in {next(filter(None, ends), 0), self._anchors.get(first, 0)} - {0, earlier and earlier.ref}:
-                best = self._better(best, node, Earlier(base, 0, self.node(base)))
+        similar = self._similar(node)
+        while (not best.base or best.written > _LOOK_BACK) and (base := next(similar, 0)):
+            if not earlier or base != earlier.ref:
+                old = self._latest[1] if self._latest[0] == base else self.node(base)
+                best = self._better(best, node, Earlier(base, 0, old))
         ref = self._append(_PATCH.pack(key, best.base, first, last) + pack(best.splices))
         self._waste[ref] = best.waste
+        if not earlier:
+            self._latest = ref, node.copy()
         return ref
+
+    def _similar(self, node: list[Node]) -> Iterator[Ref]:
+        """The version before this one probably ended near this one's end, or else began as it does."""
+        ends = range(len(node) - _ANCHOR, 0, -1)[:_LOOK_BACK]
+        by_end = next(filter(None, (self._anchors.get(_anchor(node, at)) for at in ends)), 0)
+        yield from filter(None, dict.fromkeys([by_end, self._anchors.get(_anchor(node, 1))]))
 
     def _better(self, best: _Plan, node: list[Node], earlier: Earlier) -> _Plan:
         if earlier.ref not in self._waste:
