@@ -96,7 +96,7 @@ class SQLiteStore(SQLStore):
                 self.path.touch(0o600, exist_ok=False)  # SQLite gives its -wal and -shm files the same mode
             if self.path.stat().st_size == 1:  # SQLite would take it for an empty database, and overwrite it
                 raise DamagedStoreError(f"{self!r} is no Plait store: file is not a database")
-            connection = sqlite3.connect(self.path, _PATIENCE, isolation_level=None, check_same_thread=False)
+            connection = sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
         try:
             self._prepare(connection)
         except BaseException:
