@@ -305,6 +305,11 @@ def test_a_value_that_doubles_at_each_level_is_refused_for_its_size(container):
         fingerprint(value)
 
 
+def test_millions_of_containers_are_refused_before_they_are_walked():
+    with pytest.raises(CodecError, match="cannot save the value: the value is larger"):
+        Values().save([{"a": 1}] * 5_000_000, CLASSES)
+
+
 def test_fifty_megabytes_pass():
     values, value = Values(), {"text": "x" * 50_000_000, "data": bytes(50_000_000)}
     assert values.load(values.save(value, CLASSES), CLASSES) == value

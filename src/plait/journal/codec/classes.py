@@ -195,6 +195,8 @@ def _may_be_stored(cls: type) -> bool:
     """Whether any instance of this class, or of a subclass, can be stored."""
     if cls in SCALARS or cls is Any or kind_of(cls) or form_of(cls) or _is_typed_dict(cls):
         return True
+    if issubclass(cls, type):
+        return False
     if cls.__module__ == "collections.abc":
         return cls.__name__ != "Callable" and not issubclass(cls, abc.Iterator | abc.AsyncIterable | abc.Awaitable)
     if getattr(cls, "_is_protocol", False) or cls.__module__ in ("numbers", "os"):

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
+from operator import not_
 from typing import Any
 
 from plait.journal.codec.classes import Name
@@ -22,6 +23,7 @@ from plait.journal.codec.kinds import (
     ODD_TEXT,
     PART_SIZE,
     REF,
+    SCALARS,
     Absent,
     Kind,
     Node,
@@ -152,6 +154,11 @@ class Encoder:
     def builtin(self, value: Any, kind: Kind) -> Node:
         parts = tuple(kind.split(value))
         self.count(NODE_SIZE + PART_SIZE * len(parts), 0)
+        if self.size + NODE_SIZE * len(parts) > MAX_SIZE:
+            # Millions of containers would take long to walk, only to be refused, so their least size is tried first.
+            least = NODE_SIZE * sum(map(not_, map(SCALARS.__contains__, map(type, parts))))
+            self.count(least, 0)
+            self.size -= least
         return self.contents(value, kind, parts)
 
     def contents(self, value: Any, kind: Kind, parts: tuple[Any, ...]) -> Node:
