@@ -1,8 +1,10 @@
 import pytest
 
-from plait.errors import UsageError
+from plait import END, START, Graph
+from plait.errors import CompileError, UsageError
 from plait.messages import Message
 from plait.prompts import History, Prompt, PromptError
+from plait.testing import ScriptedModel
 
 
 async def test_templates_and_history_become_messages():
@@ -82,3 +84,19 @@ def test_a_wrong_declaration_says_what_to_write(make, says):
 async def test_wrong_values_are_named(value, says):
     with pytest.raises(PromptError, match=says):
         await Prompt(History(), "{question}").invoke(value)
+
+
+def chat_graph(field):
+    graph = Graph[str, Message]()
+    graph.add_node("prompt", Prompt(History(optional=True), "Q: {question}"))
+    graph.add_node("model", ScriptedModel(lambda messages: messages[-1].text))
+    graph.add_edge(START, "prompt", into=field)
+    graph.add_edge("prompt", "model")
+    graph.add_edge("model", END)
+    return graph.compile()
+
+
+async def test_a_prompts_variables_are_its_input_fields():
+    assert (await chat_graph("question").invoke("Why?")).text == "Q: Why?"
+    with pytest.raises(CompileError, match="did you mean 'question'"):
+        chat_graph("questoin")

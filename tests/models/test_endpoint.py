@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import traceback
@@ -27,7 +29,7 @@ from plait.models import (
     UnavailableError,
 )
 from plait.streams import concat
-from tests.support.provider import Cut, Events, Held, Response, delta, event_bytes
+from tests.support.provider import Cut, Events, Held, Provider, Response, delta, event_bytes
 
 KEY = "sk-test-0123456789abcdef"
 CALLS = [ToolCall("c1", "add", '{"a": 1, "b": "é"}'), ToolCall("c2", "now", "{}")]
@@ -200,6 +202,47 @@ async def test_without_a_base_url_the_environment_gives_the_key(provider, protoc
     assert KEY in str(provider.requests[0].headers)
 
 
+async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(provider, monkeypatch):
+    provider.script("direct")
+    with Provider() as proxy:
+        proxy.script("proxied")
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        for exempt, expected in ("", "proxied"), ("127.0.0.1", "direct"):
+            monkeypatch.setenv("no_proxy", exempt)
+            assert (await provider.model().invoke("hi")).text == expected
+
+
+async def test_a_certificate_is_checked(tmp_path, monkeypatch):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl: apt-get install openssl")
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    server = Provider()
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    server.script("hello")
+    with server:
+        model = server.model(base_url=server.url.replace("http", "https"))
+        with pytest.raises(UnavailableError, match="certificate"):
+            await model.invoke("hi")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert (await asyncio.to_thread(lambda: asyncio.run(model.invoke("hi")))).text == "hello"
+        assert server.all_closed()
+
+
+@pytest.mark.parametrize(
+    "call", ["model.sync.invoke('hi')", "asyncio.new_event_loop().run_until_complete(model.invoke('hi'))"]
+)
+def test_a_script_ends_quietly(provider, call):
+    provider.script("hello")
+    code = f"import asyncio, plait.models\nmodel = plait.models.OpenAIChat('m', base_url={provider.url!r})\n"
+    code += f"print({call}.text)"
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT, text=True) == "hello\n"
+
+
 async def test_one_endpoints_cookie_is_not_sent_with_another_key(provider):
     provider.script(refusal(400, headers={"set-cookie": "session=first"}), "hello")
     with pytest.raises(ModelError):
@@ -252,6 +295,18 @@ async def test_events_are_read_however_they_are_cut_and_framed(provider):
     assert concat([chunk async for chunk in provider.model().stream("hi")]).text == "é\u2028!"
 
 
+async def test_a_large_request_and_a_large_event_pass(provider, protocol, ask):
+    provider.script("a" * 3_000_000)
+    reply = await ask(provider.model(protocol), [Message.user(Media("image/png", bytes(3_000_000)))])
+    assert len(reply.text) == 3_000_000 and int(provider.requests[0].headers["content-length"]) > 4_000_000
+
+
+async def test_an_event_that_never_ends_is_refused(provider):
+    provider.script(Held(Events(b"data: ", *[b"a" * 2**20] * 65), after=66))
+    with pytest.raises(ModelError, match="64 MiB"):
+        [chunk async for chunk in provider.model().stream("hi")]
+
+
 async def test_a_server_that_stays_open_after_its_reply_does_not_hold_the_call(provider):
     provider.script(Held(Events(delta("stop", content="hello"), "[DONE]"), after=2))
     assert concat([chunk async for chunk in provider.model().stream("hi")]).text == "hello"
@@ -283,7 +338,7 @@ async def test_closing_a_stream_early_closes_its_connection_and_leaves_no_task(p
     provider.script(Held("one two three", after=3))
     async with provider.model(protocol).stream("hi") as stream:
         await anext(stream)
-    assert provider.all_closed()
+    assert await asyncio.to_thread(provider.all_closed)
     gc.collect()
     await asyncio.sleep(0)
     assert asyncio.all_tasks() == {asyncio.current_task()}
@@ -296,7 +351,7 @@ async def test_a_cancelled_call_closes_its_connection(provider, protocol, ask):
     call.cancel()
     with pytest.raises(asyncio.CancelledError):
         await call
-    assert provider.all_closed()
+    assert await asyncio.to_thread(provider.all_closed)
 
 
 def test_a_missing_sdk_names_its_extra(protocol, monkeypatch):
@@ -308,4 +363,4 @@ def test_a_missing_sdk_names_its_extra(protocol, monkeypatch):
 def test_importing_the_models_loads_no_sdk():
     code = "import sys, plait.models, plait.prompts, plait.testing; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"openai", "anthropic", "httpx2", "pydantic", "jinja2"}.isdisjoint(loaded)
+    assert {"openai", "anthropic", "httpx2", "aiohttp", "pydantic", "jinja2"}.isdisjoint(loaded)

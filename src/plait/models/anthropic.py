@@ -110,13 +110,13 @@ class _Reader(Reader):
         return []
 
     def _start(self, index: int, fields: dict[str, Any]) -> list[Part]:
-        if fields.get("type") in ("text", "thinking"):
-            return self._continue(index, msgspec.convert(fields, _Block))
+        block = msgspec.convert(fields, _Block)
+        if block.type in ("text", "thinking", ""):
+            return self._continue(index, block)
         self._open[index] = fields, []
-        if fields.get("type") != "tool_use":
+        if block.type != "tool_use":
             return []
         self.has_calls = True
-        block = msgspec.convert(fields, _Block)
         return [ToolCall(block.id or "", block.name or "", index=index)]
 
     def _continue(self, index: int, delta: _Block) -> list[Part]:
@@ -127,7 +127,7 @@ class _Reader(Reader):
         if delta.partial_json and index in self._open:
             fields, pieces = self._open[index]
             pieces.append(delta.partial_json)
-            if fields.get("type") == "tool_use":
+            if fields["type"] == "tool_use":
                 return [ToolCall(arguments=delta.partial_json, index=index)]
         return []
 
@@ -135,7 +135,7 @@ class _Reader(Reader):
         if index not in self._open:
             return []
         fields, pieces = self._open.pop(index)
-        if fields.get("type") == "tool_use":
+        if fields["type"] == "tool_use":
             whole = json.dumps(fields.get("input") or {}, ensure_ascii=False)
             return [] if pieces else [ToolCall(arguments=whole, index=index)]
         if pieces:

@@ -23,7 +23,8 @@ from plait.models.errors import (
     RateLimitError,
     UnavailableError,
 )
-from plait.models.transport import EventSplitter, SharedConnections
+from plait.models.events import EventSplitter
+from plait.models.transport import SharedConnections
 
 _STATUS_OF_ERROR_TYPE = {
     "invalid_request_error": 400,
@@ -129,10 +130,10 @@ class Endpoint:
 
     def _unreachable(self, error: BaseException) -> ModelError:
         cause = error if isinstance(error, httpx2.RequestError) else error.__cause__ or error
-        detail = self._quote(f"{type(cause).__name__} {cause}")
+        detail = self._quote(str(cause))
         if isinstance(cause, httpx2.LocalProtocolError):
-            return ModelError(f"the request to {self.url} cannot be sent; check the key for stray characters")
-        if isinstance(cause, (httpx2.ConnectError, httpx2.ConnectTimeout)):
+            return ModelError(f"the request to {self.url} cannot be sent; check the key and the proxy settings")
+        if isinstance(cause, httpx2.ConnectError):
             return UnavailableError(f"cannot connect to {self.url}; check the address, and that it is up ({detail})")
         if isinstance(cause, httpx2.TimeoutException):
             return UnavailableError(f"{self.url} was silent for longer than the model's timeout")

@@ -1,17 +1,20 @@
-"""HTTP under the SDKs: connections that are shared on each event loop, and the splitting of event streams."""
+"""HTTP under the SDKs, on connections that all models share on each event loop.
+
+The connections are aiohttp's. Through the SDKs' own transport, a chunk and a request each cost about three times as
+much, and a client can be used on only one loop.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from io import BytesIO
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
 import httpx2
 
-from plait.models.errors import ModelError
-
-MAX_EVENT_BYTES = 64 * 2**20
-
 _PROTOCOL_HEADERS = ("host", "accept", "accept-encoding", "content-type", "content-length", "anthropic-version")
-_pools: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, object]] = {}
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
 class SharedConnections(httpx2.AsyncClient):
@@ -22,7 +25,7 @@ class SharedConnections(httpx2.AsyncClient):
     """
 
     def __init__(self, only_headers: httpx2.Headers | None) -> None:
-        super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
+        super().__init__(transport=_Transport(), trust_env=False)
         self._only_headers = only_headers
 
     async def send(self, request: httpx2.Request, **settings: Any) -> httpx2.Response:
@@ -30,59 +33,97 @@ class SharedConnections(httpx2.AsyncClient):
             kept = {name: request.headers[name] for name in _PROTOCOL_HEADERS if name in request.headers}
             request.headers = httpx2.Headers({**kept, "user-agent": "plait"})
             request.headers.update(self._only_headers)
-        return await (await _pool()).send(request, **settings)
+        return await super().send(request, **settings)
 
 
-async def _pool() -> httpx2.AsyncClient:
+class _Transport(httpx2.AsyncBaseTransport):
+    def __init__(self) -> None:
+        self._proxies = getproxies()  # aiohttp's trust_env would also send the passwords in ~/.netrc
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        url, limits = request.url, request.extensions["timeout"]
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
+        try:
+            async with aiohttp.ClientSession(
+                connector=await _pool(), connector_owner=False, cookie_jar=aiohttp.DummyCookieJar()
+            ) as session:
+                response = await session.request(
+                    request.method,
+                    str(url.copy_with(userinfo=b"") if url.userinfo else url),  # a password is in a header by now
+                    headers=request.headers.multi_items(),
+                    data=BytesIO(request.content),  # aiohttp warns of plain bytes over 1 MiB
+                    proxy=None if not proxy or proxy_bypass(url.netloc.decode()) else proxy,
+                    timeout=aiohttp.ClientTimeout(connect=limits["connect"], sock_read=limits["read"]),
+                    allow_redirects=False,
+                    auto_decompress=False,
+                )
+        except (*_FAILURES, ValueError) as error:
+            raise _translated(error) from None
+        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+
+
+class _Body(httpx2.AsyncByteStream):
+    """Not a generator, which httpx2 would leave to the garbage collector when its reader stops early."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            piece = await self._response.content.readany()
+        except _FAILURES as error:
+            raise _translated(error) from None
+        if not piece:
+            raise StopAsyncIteration
+        return piece
+
+    async def aclose(self) -> None:
+        self._response.release()  # closes the connection, unless the body was read to its end
+
+
+def _translated(error: Exception) -> httpx2.TransportError:
+    """As the SDKs know it. aiohttp's own text is left out, since it may quote a header or a proxy's password."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return httpx2.ConnectError(str(error.os_error))
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return httpx2.ConnectError(f"the proxy answered {error.status}")
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return httpx2.ConnectError("timed out")
+    if isinstance(error, TimeoutError):
+        return httpx2.ReadTimeout("timed out")
+    return (httpx2.LocalProtocolError if isinstance(error, ValueError) else httpx2.ReadError)(type(error).__name__)
+
+
+class _Pool(aiohttp.TCPConnector):
+    def __del__(self, *_: Any) -> None:
+        """A loop that lasts as long as its process, as a notebook's does, is no reason to log an error at exit."""
+
+
+_pools: dict[asyncio.AbstractEventLoop, tuple[_Pool, AsyncGenerator[None, None]]] = {}
+
+
+async def _pool() -> _Pool:
     loop = asyncio.get_running_loop()
     if loop not in _pools:
         for closed in [other for other in list(_pools) if other.is_closed()]:
             _pools.pop(closed, None)
-        pool = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100))
+        # An idle connection is dropped before the five seconds after which many servers drop it.
+        pool = _Pool(limit=0, keepalive_timeout=4, ssl=httpx2.create_ssl_context())
         closer = _close_with_loop(loop, pool)
         _pools[loop] = pool, closer
         await anext(closer)
     return _pools[loop][0]
 
 
-async def _close_with_loop(loop: asyncio.AbstractEventLoop, pool: httpx2.AsyncClient) -> AsyncGenerator[None, None]:
+async def _close_with_loop(loop: asyncio.AbstractEventLoop, pool: _Pool) -> AsyncGenerator[None, None]:
     """A loop closes its unfinished generators as it shuts down, and gives no other notice."""
     try:
         yield
     finally:
-        _pools.pop(loop, None)
-        await pool.aclose()
-
-
-class EventSplitter:
-    """Cuts server-sent events' data out of bytes as they arrive.
-
-    httpx2's EventSource leaves its inner generators to the garbage collector when a reader stops early, and a run
-    must leave nothing behind.
-    """
-
-    def __init__(self) -> None:
-        self._line = bytearray()
-        self._data: list[bytes] = []
-        self._size = 0
-
-    def feed(self, piece: bytes) -> list[bytes]:
-        """The data of each event that `piece` completes."""
-        self._size += len(piece)
-        if self._size > MAX_EVENT_BYTES:
-            raise ModelError(f"the endpoint sent an event of more than {MAX_EVENT_BYTES >> 20} MiB")
-        *lines, rest = piece.split(b"\n")
-        if lines and self._line:
-            lines[0] = bytes(self._line) + lines[0]
-            self._line.clear()
-        self._line += rest
-        events = []
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:])
-            elif not line or line == b"\r":
-                if data := b"\n".join(self._data).strip():
-                    events.append(data)
-                self._data.clear()
-                self._size = 0
-        return events
+        if _pools.pop(loop, None):
+            await pool.close()
