@@ -22,12 +22,10 @@ T = TypeVar("T")
 _PATIENCE = 20  # seconds to wait for another process's write lock
 _SMALL = 64 * 2**20  # bytes of a file that is rebuilt in well under a lease
 
-# A short log is soon written over in place, which syncs faster than a file that grows.
 _SETTINGS = """
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
-PRAGMA wal_autocheckpoint = 256;
-PRAGMA journal_size_limit = 4194304;
+PRAGMA journal_size_limit = 16777216;
 """
 
 # Closing any descriptor of a file drops all of the process's locks on it, so nobody connects while one is being made.
@@ -73,6 +71,12 @@ class SQLiteStore(SQLStore):
             self._has_scraps = True
             self._scrub(rebuild=time.monotonic() >= self._rebuild_after)
         return landed
+
+    def _apply(self, db: Cursor, changes: Sequence[Change]) -> None:
+        # A short log is soon written over in place, which syncs faster than a file that grows. But a commit that many
+        # runs share would fill it at once, and pay for a checkpoint every time.
+        db.execute(f"PRAGMA wal_autocheckpoint = {256 if len(changes) < 16 else 2048}")
+        super()._apply(db, changes)
 
     def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
         self._check_open()
