@@ -258,6 +258,11 @@ class Lease:
         self._renewed = 0.0
         self._error: StoreError | None = None
 
+    @property
+    def version(self) -> int:
+        """That of the run, once all that is queued has been written."""
+        return self._version
+
     def write(self, records: Sequence[bytes], values: Sequence[Row]) -> asyncio.Future[None]:
         """Queue a write. The future resolves when it is durable; dropping or cancelling that does not stop it."""
         return self._submit(self._next(records, values))

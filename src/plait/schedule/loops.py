@@ -73,7 +73,9 @@ class Nest:
         for core, nodes in found:
             self._add(core, nodes, outer)
 
-    def _host(self, side: list[int], level: set[int], owner: dict[int, int], later: list[dict[int, None]]) -> int | None:
+    def _host(
+        self, side: list[int], level: set[int], owner: dict[int, int], later: list[dict[int, None]]
+    ) -> int | None:
         """The loop that some nodes which lead nowhere hang off, unless they also wait for what comes after it."""
         links = self.topology.links
         sources = {links[i].source for node in side for i in self.topology.incoming[node]} & level - set(side)
@@ -87,7 +89,9 @@ class Nest:
 
     def _add(self, core: set[int], nodes: set[int], outer: Loop | None) -> None:
         links, incoming, outgoing = self.topology.links, self.topology.incoming, self.topology.outgoing
-        doors = {node for node in core if any(links[i].control and links[i].source not in nodes for i in incoming[node])}
+        doors = {
+            node for node in core if any(links[i].control and links[i].source not in nodes for i in incoming[node])
+        }
         entries = {node for node in doors if self._is_supplied(node, nodes)} or doors or core
 
         def plain(node: int) -> list[int]:

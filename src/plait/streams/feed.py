@@ -155,6 +155,22 @@ class Cursor(Generic[T]):
         self.index = index + 1
         return self.chunks[index]
 
+    def take(self) -> list[T]:
+        """The chunks that can be read from this page without waiting."""
+        chunks = self.chunks[self.index :]
+        self.index += len(chunks)
+        return chunks
+
+    @property
+    def exhausted(self) -> bool:
+        return self.feed.ended and self.page.next is None and self.index == len(self.chunks)
+
+    def rest(self) -> Flow[T]:
+        """The stream from the start of this page."""
+        flow = Flow(self.feed)
+        flow.first = self.page
+        return flow
+
     def advance(self) -> asyncio.Future[None] | None:
         """At the end of a page's chunks: turn the page, or give a future for more, or raise the stream's end."""
         feed = self.feed

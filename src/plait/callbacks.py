@@ -1,0 +1,91 @@
+"""Callbacks: code that watches runs, and cannot change them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from enum import Enum
+from typing import Any
+
+from plait.errors import Path
+from plait.streams import Stream
+
+__all__ = ["Absent", "Callback", "NodeRun", "add_global_callback"]
+
+
+class Absent(Enum):
+    """Stands in for an input or output that a callback or event does not carry."""
+
+    STREAMED = "streamed"
+    """It went by as a stream."""
+    PRIVATE = "private"
+    """It is the input or output of a private node."""
+    PAUSED = "paused"
+    """The node paused before it had an output."""
+    DISCARDED = "discarded"
+    """Middleware set this attempt aside."""
+
+
+class NodeRun:
+    """One attempt of a node, or one call of a graph. Each of its callbacks gets the same object, so it can be a key."""
+
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        kind: str,
+        run_id: str,
+        attempt: int,
+        parent: NodeRun | None,
+        attributes: Mapping[str, Any],
+        notes: dict[str, str],
+    ) -> None:
+        self.path = path
+        self.name = name
+        self.kind = kind
+        """`"function"`, `"graph"`, `"passthrough"`, or a component's, such as `"model"` or `"tool"`."""
+        self.run_id = run_id
+        self.attempt = attempt
+        """Counted from 1. It is 0 where middleware answered and the node never ran."""
+        self.parent = parent
+        self.attributes = attributes
+        """What a component says of itself, such as a model's name."""
+        self.notes = notes
+        """What callbacks write here when a stored run starts, they find again when it is resumed."""
+
+    def __repr__(self) -> str:
+        return f"NodeRun({'/'.join(self.path)!r}, kind={self.kind!r}, attempt={self.attempt})"
+
+
+class Callback:
+    """Override the methods that you need. An exception in one is logged, and the run goes on.
+
+    Each `on_start` is followed by exactly one `on_end` or `on_error`. A `def` method is called in the node's own
+    context, so it must be quick. An `async def` method is queued, in order, and never delays a node.
+    """
+
+    def on_start(self, node: NodeRun, input: Any) -> Awaitable[None] | None:
+        """The node is about to run."""
+
+    def on_end(self, node: NodeRun, output: Any) -> Awaitable[None] | None:
+        """The node has finished, its stream included. A pause ends it too, with `Absent.PAUSED`."""
+
+    def on_error(self, node: NodeRun, error: BaseException) -> Awaitable[None] | None:
+        """The node failed or was cancelled, before or during its stream."""
+
+    def on_answered(self, node: NodeRun, output: Any) -> Awaitable[None] | None:
+        """Middleware gave the output in the node's place, as a cache or a fallback does."""
+
+    async def on_stream_input(self, node: NodeRun, chunks: Stream[Any]) -> None:
+        """A copy of the node's input. It never holds the node back, and is closed if it falls 16,000 chunks behind."""
+
+    async def on_stream_output(self, node: NodeRun, chunks: Stream[Any]) -> None:
+        """A copy of the node's output, on the same terms."""
+
+
+GLOBAL: list[Callback] = []
+
+
+def add_global_callback(callback: Callback) -> Callable[[], None]:
+    """Watch every run that starts from now on. Returns the function that stops it."""
+    GLOBAL.append(callback)
+    return lambda: GLOBAL.remove(callback)

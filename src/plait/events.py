@@ -1,0 +1,136 @@
+"""What `Runnable.events` yields. Match on the classes, or send them on with `to_json`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from pydantic_core import to_jsonable_python
+
+from plait.callbacks import Absent
+from plait.errors import Interrupt, Path
+
+__all__ = [
+    "Answered",
+    "Chunk",
+    "Discarded",
+    "Emitted",
+    "Event",
+    "NodeEnd",
+    "NodeError",
+    "NodeStart",
+    "Pause",
+    "Result",
+    "jsonable",
+]
+
+
+@dataclass(slots=True)
+class Event:
+    """Something that happened at `path`, in a node of this `kind`."""
+
+    type: ClassVar[str]
+    run_id: str
+    path: Path
+    kind: str
+    visit: int
+    """Tells apart the nodes that run under one path: in several laps, or side by side in a `ctx.map`."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The event as JSON-able data, with its class under `"type"`."""
+        return {"type": self.type} | {field.name: jsonable(getattr(self, field.name)) for field in fields(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+
+@dataclass(slots=True)
+class NodeStart(Event):
+    type = "start"
+    attempt: int
+    input: Any
+
+
+@dataclass(slots=True)
+class NodeEnd(Event):
+    type = "end"
+    attempt: int
+    output: Any
+
+
+@dataclass(slots=True)
+class NodeError(Event):
+    type = "error"
+    attempt: int
+    error: BaseException
+
+
+@dataclass(slots=True)
+class Answered(Event):
+    """Middleware gave the output in the node's place."""
+
+    type = "answered"
+    output: Any
+
+
+@dataclass(slots=True)
+class Chunk(Event):
+    type = "chunk"
+    chunk: Any
+
+
+@dataclass(slots=True)
+class Discarded(Event):
+    """The chunks of this visit so far are void, and another attempt follows."""
+
+    type = "discarded"
+    attempt: int
+
+
+@dataclass(slots=True)
+class Emitted(Event):
+    """A node called `ctx.emit`."""
+
+    type = "emitted"
+    value: Any
+
+
+@dataclass(slots=True)
+class Pause(Event):
+    """The last event of a run that pauses. The stream then raises `Paused`."""
+
+    type = "pause"
+    interrupts: tuple[Interrupt, ...]
+
+
+@dataclass(slots=True)
+class Result(Event):
+    """The last event of a run that finishes."""
+
+    type = "result"
+    output: Any
+
+
+def jsonable(value: Any) -> Any:
+    """Any value as data for JSON. Bytes become base64, and what has no such form becomes its type's name."""
+    match value:
+        case Absent():
+            return {"absent": value.value}
+        case BaseException():
+            return {"type": type(value).__name__, "message": str(value)}
+        case Interrupt():
+            return {name: jsonable(field) for name, field in value._asdict().items()}
+        case (Interrupt(), *_):
+            return list(map(jsonable, value))
+        case str():
+            return value
+    try:
+        data = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_type_name)
+        return json.loads(json.dumps(data), parse_constant=str)
+    except ValueError:
+        return _type_name(value)
+
+
+def _type_name(value: object) -> str:
+    return f"<{type(value).__name__}>"

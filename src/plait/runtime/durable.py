@@ -1,0 +1,148 @@
+"""The life of a stored run: taking it, driving it as its one owner, and leaving it with how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from plait.errors import Paused, RunCancelledError, StoreError
+from plait.journal.journal import Journal
+from plait.journal.ledger import ledger
+from plait.journal.records import Failure, Noted, Stopped
+from plait.journal.store import Status
+from plait.runtime import body, opening
+from plait.runtime.questions import pause_at
+from plait.runtime.recording import call_segment, declared_types, output_record, perform_once, restored, snapshot
+from plait.runtime.visit import PauseSignal, Visit
+from plait.streams.feed import Flow
+
+if TYPE_CHECKING:
+    from plait.runtime.call import Call
+
+
+async def drive_durably(call: Call) -> Any:
+    visit, book = call.visit, ledger(call.bound["store"])
+    journal = await (opening.reopen(call, book) if call.resumes else opening.begin(call, book))
+    if (finished := journal.outputs.get(())) is not None:
+        return await _deliver(call, restored(finished, visit))
+    run = visit.scope.run
+    if run.listeners:
+        run.notes.update(journal.notes)
+    visit.began = time()
+    try:
+        output = await _Owner(call, journal).drive()
+        states = [saved for state in visit.scope.states for saved in snapshot(state, visit)]
+        journal.add(output_record(visit, call.as_kept(output), visit.scope.classes), *states)
+    except PauseSignal:
+        interrupts = journal.interrupts(visit.scope.classes)
+        await _leave(call, Stopped("paused", time(), tuple(journal.questions())))
+        raise Paused(run.id, interrupts) from None
+    except BaseException as error:
+        await _leave_after(call, journal, error)
+        raise
+    await _leave(call, Stopped("done", time()))
+    return output
+
+
+async def submit(call: Call) -> None:
+    """Store a new run, for whoever resumes it to start."""
+    await opening.begin(call, ledger(call.bound["store"]))
+    await _leave(call, Stopped("queued", time()))
+
+
+async def drive_recorded(call: Call, caller: Visit) -> Any:
+    """A call inside a node is recorded like a `once` call, under its name, input and occurrence."""
+    visit, plan = call.visit, call.plan
+    visit.segment = call_segment(caller, "call", plan.name, None if call.is_stream else call.given)
+    visit.scope.classes = visit.scope.classes.extended(declared_types(plan))
+    if plan.bare:  # its one node has the record
+        return await call.drive()
+    driven = []
+
+    async def drive() -> Any:
+        driven.append(await call.drive())
+        return call.as_kept(driven[0])
+
+    output = await perform_once(visit, visit.scope.classes, drive)
+    return driven[0] if driven else await _deliver(call, output)
+
+
+async def _deliver(call: Call, output: Any) -> Any:
+    if call.outlet is None:
+        return await body.value_of(call.visit, output)
+    return call.outlet(output if type(output) is Flow else Flow.of([output]))
+
+
+async def _leave_after(call: Call, journal: Journal, error: BaseException) -> None:
+    status: Status = "cancelled" if isinstance(error, asyncio.CancelledError | RunCancelledError) else "failed"
+    text = "" if call.plan.has_secrets else str(error)
+    failure = Failure(type(error).__name__, journal.save(text, call.visit.scope.classes), getattr(error, "path", ()))
+    try:
+        await _leave(call, Stopped(status, time(), (), failure))
+    except StoreError as later:
+        if not isinstance(error, StoreError):
+            error.add_note(f"The run's end could not be stored: {later}")
+
+
+async def _leave(call: Call, stopped: Stopped) -> None:
+    run = call.visit.scope.run
+    journal = run.journal
+    assert journal is not None
+    if run.listeners and run.notes != journal.notes:
+        journal.add(Noted(dict(run.notes)))
+    journal.add(stopped)
+    try:
+        await journal.lease.release(stopped.status, *journal.take())
+    except StoreError as error:
+        error.run_id = run.id
+        raise
+    opening.remember(call, journal)
+
+
+class _Owner:
+    """Drives a run while it listens for requests from outside, and for the loss of its lease."""
+
+    def __init__(self, call: Call, journal: Journal) -> None:
+        self.call, self.journal = call, journal
+        self.run = call.visit.scope.run
+        self.reason: BaseException | None = None
+        self.stop = asyncio.timeout(None)
+
+    async def drive(self) -> Any:
+        lease = self.journal.lease
+        try:
+            async with self.stop:
+                lease.on_signal, lease.on_lost = self._hear, self._lose
+                try:
+                    return await self.call.drive()
+                finally:
+                    lease.on_signal = lease.on_lost = None
+        except TimeoutError:
+            if not self.stop.expired():
+                raise
+        if self.reason is not None:
+            raise self.reason
+        pause_at(self.call.visit, "external")
+        raise PauseSignal
+
+    def _hear(self, signal: bytes) -> None:
+        request = json.loads(signal)
+        if request.get("cancel"):
+            self.reason = self.call.visit.scope.error(RunCancelledError, f"run {self.run.id!r} was cancelled")
+        elif request.get("after"):
+            self.run.pause_after = request["after"]
+        else:
+            self.run.pausing = True
+        if request.get("grace") is not None:
+            self._stop_in(request["grace"])
+
+    def _lose(self, error: StoreError) -> None:
+        error.run_id, self.reason = self.run.id, error
+        self._stop_in(0)
+
+    def _stop_in(self, seconds: float) -> None:
+        when, planned = self.run.loop.time() + seconds, self.stop.when()
+        if not self.stop.expired() and (planned is None or when < planned):
+            self.stop.reschedule(when)

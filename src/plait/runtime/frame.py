@@ -1,0 +1,268 @@
+"""The one loop: start the nodes that are ready, report their outputs to the channels, and ask what is ready now.
+
+A frame drives one graph once. A lone ready node runs in the driver's own task. Others run as jobs, and a job that ends
+starts its successors itself, so the driver wakes only when no job is left, or when one has failed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Collection
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from plait.errors import MaxStepsError, NoOutputError, show_path
+from plait.runtime import inputs, performing
+from plait.runtime.jobs import Jobs
+from plait.runtime.ports import Ports
+from plait.runtime.rows import Rows
+from plait.runtime.scope import CURRENT, Scope
+from plait.runtime.state import State
+from plait.runtime.stepping import isolated
+from plait.runtime.visit import PauseSignal, Visit
+from plait.schedule import SINK, SOURCE
+from plait.streams.feed import Feed, Flow
+
+if TYPE_CHECKING:
+    from plait.errors import InterruptKind
+    from plait.runtime.nesting import Outlet
+    from plait.runtime.recording import Recorder
+
+
+class Frame:
+    recorder: Recorder | None = None
+    rows: Rows | None = None
+    halted = False
+    """Whether a pause is coming, so that nothing more starts."""
+    parked = False
+    """Whether some node waits for a resume."""
+    interrupted = False
+    """Whether a node has paused in this call. Its siblings' successors then wait, and their marks are not looked at."""
+    deferred: Collection[Visit] = ()
+    """Ready, but held until another node settles."""
+
+    def __init__(self, scope: Scope, visit: Visit, outlet: Outlet | None, max_steps: int | None) -> None:
+        """`visit` is that of the graph as a whole. With an `outlet`, the output is streamed there."""
+        self.scope, self.visit, self.plan = scope, visit, scope.plan
+        self.channels = scope.plan.schedule.open()
+        self.max_steps = self.limit = max_steps or scope.plan.max_steps or sys.maxsize
+        self.jobs = Jobs(self)
+        self.spawn = self.jobs.spawn
+        self.ports = Ports(self, outlet)
+        self.pending: list[Visit] = []
+        self.unsettled = 0
+        self.plain = not (
+            scope.run.journal or scope.watch or scope.plan.marked or (scope.wiring and scope.wiring.endpoints)
+        )
+        """Whether nothing needs to know of a simple node but the channels."""
+
+    async def drive(self, value: Any, is_stream: bool) -> Any:
+        """Run the graph on a value or a stream. Returns its output, if that is not streamed or must be recorded."""
+        self.context = copy_context()
+        try:
+            self._begin(value, is_stream)
+            del value
+            while self.jobs.error is None:
+                if self.plain and not self.jobs.tasks and not self.pending and Rows.can_run(self):
+                    self.rows = self.rows or Rows(self)
+                    await self.rows.run()
+                elif (lone := self.dispatch(may_inline=True)) is not None:
+                    await self._run_inline(lone)
+                elif self.jobs.tasks:
+                    await self.jobs.wait()
+                elif self.jobs.error is None:
+                    return await self._conclude()
+            raise self.jobs.error
+        except BaseException as error:
+            await self.jobs.abort(error)
+            raise
+        finally:
+            if self.ports.intake is not None:
+                await self.ports.close()
+            del self.jobs.frame, self.ports.frame, self.spawn  # so that a run is freed at once, with no collector
+
+    def _begin(self, value: Any, is_stream: bool) -> None:
+        scope, plan = self.scope, self.plan
+        if scope.run.journal is not None:
+            from plait.runtime.recording import Recorder
+
+            self.recorder = Recorder(self, scope.run.journal)
+        if plan.state is not None:
+            state = self.recorder.open_state(plan.state) if self.recorder else State(plan.state(), scope, ())
+            scope.states = (state, *scope.states)
+        if self.plain and not is_stream and not plan.nodes[SOURCE].branches:
+            self.channels.report(SOURCE, value, ())
+            self.channels.advance()
+            return
+        start = Visit(scope, plan.nodes[SOURCE], self.visit)
+        self.unsettled += 1
+        if not self.recorder or self.recorder.admit(start):
+            self.route(start, self.ports.take_in(start, value) if is_stream else value)
+
+    def dispatch(self, *, may_inline: bool = False) -> Visit | None:
+        """Start all that can start, except a lone node that the driver can run itself."""
+        while self._collect() and self._may_start():
+            batch, self.pending = self.pending, []
+            if self.recorder:
+                batch = self.recorder.first_of(batch)
+            if len(batch) == 1 and not self.jobs.tasks and batch[0].node.index != SINK and not self._prepare(batch[0]):
+                if not may_inline:
+                    self.pending = batch
+                    return None
+                if self.recorder:
+                    self.recorder.launch(batch[0])
+                return batch[0]
+            for visit in batch:
+                self._launch(visit)
+        return None
+
+    def _collect(self) -> bool:
+        """Make visits of what the channels have ready, replaying those that are on record. True if any is left."""
+        channels, ready, nodes = self.channels, self.channels.ready, self.plan.nodes
+        while True:
+            if not ready and not self.unsettled and (self.scope.streaming or not self.jobs.tasks):
+                channels.advance()
+            if not ready:
+                return bool(self.pending)
+            batch = ready.copy()
+            ready.clear()
+            self.unsettled += len(batch)
+            for index, arrivals in batch:
+                visit = Visit(self.scope, nodes[index], self.visit)
+                visit.arrivals = arrivals
+                if not self.recorder or self.recorder.admit(visit):
+                    self.pending.append(visit)
+
+    def _may_start(self) -> bool:
+        if self.recorder:
+            self.recorder.reset_steps()
+        if self.halted or self.jobs.error is not None:
+            return False
+        if self.plan.before:
+            self._stop_before()
+        if self.scope.run.pausing and any(visit.node.index != SINK for visit in self.pending):
+            self._stop(self.visit, "external")
+        return not self.halted and self.channels.steps <= self.limit
+
+    def _prepare(self, visit: Visit) -> bool:
+        """Choose the visit's form, and return whether its output goes on as a stream."""
+        node = visit.node
+        if self.recorder:
+            self.recorder.load(visit)
+        if sources := [output.feed for _, output in visit.arrivals if type(output) is Flow]:
+            visit.sources = sources
+        if node.form is not None:
+            visit.form = node.form
+        else:
+            is_wrapped = not node.graph and self.scope.wiring and node.index in self.scope.wiring.endpoints
+            is_stream = node.pre.gives_stream if node.pre else bool(sources) and not is_wrapped
+            visit.form = node.table[is_stream][self.scope.streaming]
+        visit.streams = node.post.gives_stream if node.post else visit.form.gives_stream and not node.spec.update
+        return visit.streams
+
+    def _launch(self, visit: Visit) -> None:
+        node = visit.node
+        if self.plain and node.simple and not node.threaded and Rows.is_simple(visit.arrivals) and not node.branches:
+            self.jobs.spawn_simple(visit)
+            return
+        streams = self._prepare(visit)
+        if node.index == SINK:
+            self.ports.reach_end(visit)
+            return
+        if self.recorder:
+            self.recorder.launch(visit)
+        self.spawn(visit, partial(performing.perform, self))
+        if streams:
+            visit.feed = Feed(node.output_type)
+            visit.flow = Flow(visit.feed)
+            if inputs.is_at_hand(visit) and not (node.graph and node.graph.marked):
+                self._publish(visit)
+
+    async def _run_inline(self, visit: Visit) -> None:
+        visit.in_place = self.plain and self.visit.parent is None and self.visit.scope is self.scope
+        cancels = self.jobs.cancels()
+        try:
+            await isolated(performing.perform(self, visit), self.context.copy())
+        except BaseException as error:
+            if self.jobs.cancels() > cancels:
+                raise asyncio.CancelledError from None
+            self.jobs.ended(visit, error)
+        await self.jobs.breathe(cancels)
+
+    def publish(self, visit: Visit) -> None:
+        """A job's stream is about to be made, so its readers can start."""
+        self._publish(visit)
+        self.dispatch()
+
+    def _publish(self, visit: Visit) -> None:
+        flow, visit.flow = visit.flow, None
+        assert flow is not None
+        if visit.node.spec.live:
+            self.ports.show(flow)
+        self.route(visit, flow)
+
+    def route(self, visit: Visit, output: Any) -> None:
+        """Settle a visit: now, or in a job if it has branches to ask."""
+        if visit.node.branches:
+            job = Visit(self.scope, visit.node, self.visit)
+            self.spawn(job, lambda _: performing.choose(self, visit, output))
+        else:
+            self.settle(visit, output, ())
+
+    def settle(self, visit: Visit, output: Any, chosen: Collection[int]) -> None:
+        node, run = visit.node, self.scope.run
+        self.channels.report(node.index, output, chosen)
+        self.unsettled -= 1
+        if self.deferred:
+            self.pending, self.deferred = [*self.deferred, *self.pending], ()
+        if node.spec.live and visit.streams is False and hasattr(visit, "form"):
+            self.ports.show(output)
+        if node.index in self.plan.after:
+            self._stop(visit, "after")
+        if run.pause_after and (node.name in run.pause_after or node.kind in run.pause_after):
+            run.pausing = True
+
+    def park(self) -> None:
+        """A node has paused. A question that the caller has already seen does not hold the others up."""
+        journal = self.scope.run.journal
+        self.parked = True
+        if journal is None or journal.has_news:
+            self.halted = self.interrupted = True
+
+    def _stop_before(self) -> None:
+        for visit in self.pending:
+            if visit.node.index in self.plan.before:
+                self._stop(visit, "before")
+
+    def _stop(self, visit: Visit, kind: InterruptKind) -> None:
+        self.halted |= not self.recorder or self.recorder.stop(visit, kind)
+
+    async def _conclude(self) -> Any:
+        """Nothing runs, and nothing more can start."""
+        scope = self.scope
+        for index, arrivals in [
+            *((visit.node.index, visit.arrivals) for visit in self.pending),
+            *self.channels.dropped,
+        ]:
+            never_run = Visit(scope, self.plan.nodes[index], self.visit)
+            never_run.arrivals = arrivals
+            if self.recorder and len(arrivals) > 1:
+                self.recorder.load(never_run)
+            inputs.check_merge(never_run, never_run.arrivals)
+        if self.halted or self.parked:
+            if not self.interrupted:
+                self._stop_before()
+            await self.ports.drain()
+            self.visit.paused = True
+            raise PauseSignal
+        if self.pending:
+            message = f"{show_path(scope.path)} did not end within max_steps={self.max_steps}; is a loop endless?"
+            raise scope.error(MaxStepsError, message)
+        if self.ports.end is None:
+            raise scope.error(
+                NoOutputError, f"nothing reached END of {show_path(scope.path)}: no branch chose a way there"
+            )
+        CURRENT.set(self.visit)
+        return await self.ports.output()

@@ -1,0 +1,65 @@
+"""Asking a node's branches where its output goes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from plait.errors import BranchError
+from plait.graph.definition import Node, show_name
+from plait.graph.plan import Branch, PlanNode
+from plait.runtime import body
+from plait.runtime.inputs import verify
+from plait.runtime.scope import Scope
+from plait.runtime.visit import Visit
+
+
+async def route(visit: Visit, output: Any) -> list[int]:
+    """The nodes that the branches choose, for a value or a flow."""
+    chosen: list[int] = []
+    for branch in visit.node.branches:
+        source = output if branch.condition.takes_stream else await body.value_of(visit, output)
+        if branch.expects and not branch.condition.takes_stream:
+            verify(visit, branch.expects, source, f"the branch of {show_name(visit.node.name)}")
+        try:
+            choice = await body.apply(visit, branch.condition, source)
+        except BaseException as error:
+            await visit.end(error)
+            raise failure(visit.scope, visit.node, error)  # noqa: B904
+        await visit.release()  # a stream that the condition has left unread must not be held back
+        chosen += targets(visit.scope, visit.node, branch, choice)
+    await visit.end()
+    return chosen
+
+
+def targets(scope: Scope, node: PlanNode, branch: Branch, choice: Any) -> list[int]:
+    """The nodes that a condition's result stands for."""
+    if isinstance(choice, Node):
+        choice = choice.name
+    try:
+        return [branch.targets[choice]]
+    except (KeyError, TypeError):
+        if isinstance(choice, list | tuple | set | frozenset):
+            return [target for each in choice for target in targets(scope, node, branch, each)]
+    what = repr(choice)[:80] if isinstance(choice, Hashable) else f"a {type(choice).__name__}"
+    known = ", ".join(show_name(key) for key in branch.targets)
+    raise scope.error(BranchError, f"the branch of {show_name(node.name)} chose {what}, which is not among {known}")
+
+
+def failure(scope: Scope, node: PlanNode, error: BaseException) -> BaseException:
+    """The error that ends the run when a condition raises."""
+    if scope.run.owns(error) or not isinstance(error, Exception):
+        return error
+    blamed = scope.error(BranchError, f"the branch of {show_name(node.name)} raised {type(error).__name__}: {error}")
+    blamed.__cause__ = error
+    return blamed
+
+
+def route_at_once(scope: Scope, node: PlanNode, value: Any) -> list[int]:
+    """`route` for a node whose one condition is a `def` of a value alone."""
+    (branch,) = node.branches
+    try:
+        choice = branch.condition.fn(value)
+    except Exception as error:
+        raise failure(scope, node, error)  # noqa: B904
+    return targets(scope, node, branch, choice)

@@ -1,0 +1,170 @@
+"""The short way for a lone simple node in a plain frame, and for the row of such nodes after it.
+
+No visit is made for a node unless it calls a `Runnable`, the channels hear only of the row's last node, and a row of
+`def` nodes makes one trip to a thread.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextvars import copy_context
+from inspect import isawaitable
+from time import monotonic
+from types import AsyncGeneratorType
+from typing import TYPE_CHECKING, Any
+
+from plait.graph.plan import PlanNode
+from plait.runtime import body, routing, threads
+from plait.runtime.jobs import SLICE_S
+from plait.runtime.scope import CURRENT
+from plait.runtime.stepping import carry_on, isolated
+from plait.runtime.visit import Visit
+from plait.schedule import Arrivals
+from plait.streams import Stream
+from plait.streams.feed import Flow
+
+if TYPE_CHECKING:
+    from plait.runtime.frame import Frame
+
+
+class Rows:
+    node: PlanNode | None = None
+    """The node that is running."""
+    visit: Visit | None = None
+    """Its visit, if it has needed one."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.scope, self.parent, self.channels, self.limit = frame.scope, frame.visit, frame.channels, frame.limit
+        self.jobs = frame.jobs
+        self.context = frame.context.copy()
+        self.context.run(CURRENT.set, self)
+
+    @staticmethod
+    def can_run(frame: Frame) -> bool:
+        ready = frame.channels.ready
+        if len(ready) != 1 or frame.channels.steps > frame.limit or frame.halted:
+            return False
+        return frame.plan.nodes[ready[0][0]].simple is not None and Rows.is_simple(ready[0][1])
+
+    @staticmethod
+    def is_simple(arrivals: Arrivals) -> bool:
+        return len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
+
+    def here(self) -> Visit | None:
+        if self.visit is None and self.node is not None:
+            self.visit = Visit(self.scope, self.node, self.parent)
+        return self.visit
+
+    async def run(self) -> None:
+        """Go on for as long as exactly one simple node is ready. This is the hot loop, so it is flat."""
+        channels, nodes, fresh = self.channels, self.scope.plan.nodes, self.context.copy
+        ready = channels.ready
+        cancels, due = self.jobs.cancels(), monotonic() + SLICE_S
+        index, ((_, value),) = ready.pop()
+        node: Any = nodes[index]
+        while True:
+            self.node = node
+            try:
+                if node.threaded:
+                    node, value = await isolated(self._in_thread(node, value), fresh())
+                    due = 0
+                else:
+                    work, run = node.simple(value), fresh().run
+                    try:
+                        signal = run(work.send, None)
+                    except StopIteration as done:
+                        value = done.value
+                    else:
+                        value = await carry_on(work, run, signal)
+                        due = 0
+                if self.visit is not None:
+                    await self._end_visit(None)
+                if not node.branches:
+                    chosen: Any = ()
+                elif node.chooses_at_once:
+                    chosen = routing.route_at_once(self.scope, node, value)
+                else:
+                    chosen, due = await isolated(self._route(value), fresh()), 0
+            except BaseException as error:
+                return await self._fail(error, cancels)
+            if (now := monotonic()) > due:
+                self.node = None
+                if due:
+                    await asyncio.sleep(0)
+                if self.jobs.cancels() > cancels:
+                    raise asyncio.CancelledError
+                if self.jobs.error is not None:
+                    return None
+                due = monotonic() + SLICE_S if due else now + SLICE_S
+            if node.next is not None:
+                node = node.next
+                continue
+            channels.report(node.index, value, chosen)
+            if not ready:
+                if self.jobs.frame.unsettled:
+                    break
+                channels.advance()
+            if len(ready) != 1 or channels.steps > self.limit:
+                break
+            index, arrivals = ready[0]
+            node = nodes[index]
+            if node.simple is None or len(arrivals) != 1 or type(value := arrivals[0][1]) is Flow:
+                break
+            ready.clear()
+        self.node = None
+        return None
+
+    async def _in_thread(self, node: PlanNode, value: Any) -> tuple[PlanNode, Any]:
+        """Run `def` nodes for as long as they follow each other. Returns the last, with its output."""
+        stopped = False
+
+        def work() -> tuple[PlanNode, Any]:
+            current: Any = node
+            output = value
+            while True:
+                output = copy_context().run(current.simple, output)
+                following = current.next
+                if stopped or self.visit or following is None or not following.threaded or _is_unfinished(output):
+                    return current, output
+                self.node = current = following
+
+        trip = Visit(self.scope, node, self.parent)
+        trip.in_place = self.parent.is_top
+        try:
+            last, output = await threads.call(work, trip)
+        finally:
+            stopped = True
+        if _is_unfinished(output) and (visit := self.here()):
+            output = await body.finish(visit, output)
+        return last, output
+
+    async def _route(self, value: Any) -> list[int]:
+        assert self.node is not None
+        router = Visit(self.scope, self.node, self.parent)
+        CURRENT.set(router)
+        return await routing.route(router, value)
+
+    async def _end_visit(self, error: BaseException | None) -> None:
+        assert self.visit is not None
+        await self.visit.end(error)
+        self.visit = None
+
+    async def _fail(self, error: BaseException, cancels: int) -> None:
+        """The visit stays, closed, so that a thread which is left running is refused whatever it asks."""
+        visit = self.here()
+        assert visit is not None
+        try:
+            await visit.end(error)
+        except BaseException as later:
+            error = later
+        if self.jobs.cancels() > cancels:
+            raise asyncio.CancelledError from None
+        self.jobs.frame.unsettled += 1
+        self.jobs.ended(visit, error)
+
+
+def _is_unfinished(output: Any) -> bool:
+    return type(output) not in _PLAIN and (isinstance(output, AsyncGeneratorType | Stream) or isawaitable(output))
+
+
+_PLAIN = {str, int, float, dict, list, tuple, bool}

@@ -1,0 +1,74 @@
+"""Choosing nodes by kind, name or path, as `options=`, `callbacks=` and `middleware=` do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeVar
+
+from plait.errors import Path, UsageError, suggest
+from plait.graph.plan import Plan
+
+T = TypeVar("T")
+
+Key = str | tuple[str | EllipsisType, ...]
+"""A node's name or a kind; or a path, which may end in a kind. `(..., kind)` is that kind wherever it is called."""
+Assigned = Iterable[T | Mapping[Key, T | Iterable[T]]] | Mapping[Key, T | Iterable[T]]
+"""Things for every node, or a mapping from keys to things for some nodes, or a list with both."""
+
+
+class Selector(NamedTuple):
+    """Of all that lies under `prefix`: those of the kind `last`, and the node of that name."""
+
+    prefix: Path
+    last: str
+    deep: bool
+    """Whether it also stands for all that lies inside that node."""
+
+    def matches(self, path: Path, kind: str) -> bool:
+        depth = len(self.prefix)
+        if len(path) <= depth or path[:depth] != self.prefix:
+            return False
+        return kind == self.last or (path[depth] == self.last and (self.deep or len(path) == depth + 1))
+
+
+def select(plan: Plan, at: Path, key: Key, *, deep: bool | None) -> Selector:
+    """Check a key against the graph at the path `at`. With `deep=None`, only a nested graph's inside is included."""
+    *steps, last = (key,) if isinstance(key, str) else key or ("",)
+    if steps == [...]:
+        return Selector(at, str(last), bool(deep))
+    prefix = tuple(map(str, steps))
+    graph: Plan | None = plan
+    for step in prefix:
+        if graph is not None:
+            if step not in graph.named:
+                raise UsageError(f"{key!r} matches no node: {suggest(step, graph.named)}")
+            graph = graph.named[step].graph  # what any other node calls cannot be known beforehand
+    if graph is not None and last not in graph.named and last not in (kinds := set(_kinds(graph))):
+        hint = f"for what a function calls, write (..., {last!r})"
+        raise UsageError(
+            f"{key!r} matches no node or kind: {suggest(str(last), [*graph.named, *sorted(kinds)])} ({hint})"
+        )
+    node = graph and graph.named.get(str(last))
+    return Selector((*at, *prefix), str(last), bool(node and node.graph) if deep is None else deep)
+
+
+def assigned(given: Assigned[T], plan: Plan, at: Path, *, deep: bool) -> list[tuple[Selector | None, T]]:
+    """Each thing in order, with the nodes that it is for. None stands for all."""
+    pairs: list[tuple[Selector | None, Any]] = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(entry, Mapping):
+            pairs.append((None, entry))
+            continue
+        for key, things in entry.items():
+            selector = select(plan, at, key, deep=deep)
+            pairs += [(selector, thing) for thing in (things if isinstance(things, list | tuple) else [things])]
+    return pairs
+
+
+def _kinds(plan: Plan) -> Iterator[str]:
+    for node in plan.nodes[2:]:
+        yield node.kind
+        yield from getattr(node.spec.body, "inner_kinds", ())
+    for nested in plan.nested:
+        yield from _kinds(nested)

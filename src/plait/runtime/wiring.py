@@ -1,0 +1,127 @@
+"""Chaining each node's middleware, once, around the endpoint that makes one attempt at the node."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from plait.errors import Path, UsageError
+from plait.graph.plan import Plan
+from plait.runtime import performing, threads
+from plait.runtime.context import Context
+from plait.runtime.endpoints import Endpoint, Middleware, Reply, outgoing
+from plait.runtime.scope import CURRENT
+from plait.runtime.selectors import Selector, assigned
+from plait.runtime.visit import PauseSignal, Visit
+
+Rules = Sequence[tuple[Selector, Middleware]]
+
+
+class Wiring:
+    """The endpoints of one graph's nodes. `inherited` are the rules, by kind and path, of the graphs around it."""
+
+    def __init__(self, plan: Plan, path: Path = (), inherited: Rules = ()) -> None:
+        own = assigned(plan.middleware or (), plan, path, deep=False)
+        self.path = path
+        self.rules: Rules = [*inherited, *((selector, each) for selector, each in own if selector)]
+        self.endpoints: dict[int, Endpoint] = {}
+        self._inner: WeakKeyDictionary[Plan, dict[str, Wiring]] = WeakKeyDictionary()
+        for node in plan.nodes[2:]:
+            at = (*path, node.name)
+            chosen = [each for where, each in (*inherited, *own) if not where or where.matches(at, node.kind)]
+            if (chosen or node.spec.middleware) and node.kind != "passthrough":
+                self.endpoints[node.index] = _chain([*chosen, *node.spec.middleware])
+            if node.graph:
+                self.inside(node.name, node.graph)
+
+    def inside(self, name: str, plan: Plan) -> Wiring | None:
+        """The wiring of a graph that the node `name` is, or calls."""
+        if not self.rules:
+            return wiring_of(plan)
+        by_name = self._inner.setdefault(plan, {})
+        if name not in by_name:
+            by_name[name] = Wiring(plan, (*self.path, name), self.rules)
+        return by_name[name]
+
+
+def wiring_of(plan: Plan) -> Wiring | None:
+    """A graph's own wiring, or None if it has no middleware."""
+    if plan.wiring is None and plan.has_middleware:
+        plan.wiring = Wiring(plan)
+    return plan.wiring  # type: ignore[no-any-return]
+
+
+def _chain(middleware: Sequence[Middleware]) -> Endpoint:
+    """The first is outermost."""
+    endpoint: Endpoint = _attempt
+    for each in reversed(middleware):
+        if not callable(each):
+            raise UsageError(f"middleware must be a function from an endpoint to an endpoint, not {each!r}")
+        may_see_voided_chunks = endpoint is not _attempt and not getattr(each, "transparent", False)
+        endpoint = _replying(each(_settled(endpoint) if may_see_voided_chunks else endpoint))
+    return endpoint
+
+
+def _replying(wrapper: Callable[[Any, Context[Any, Any]], Any]) -> Endpoint:
+    def endpoint(value: Any, ctx: Context[Any, Any]) -> Reply:
+        made = wrapper(value, ctx)
+        if isinstance(made, Reply):
+            return made
+        if not hasattr(made, "__aiter__") and not hasattr(made, "__await__"):
+            raise UsageError(f"the middleware {wrapper!r} must be `async def`, or return what the endpoint does")
+        return Reply(made, ctx._visit)
+
+    return endpoint
+
+
+def _settled(inner: Endpoint) -> Endpoint:
+    """An endpoint that gives only those chunks that will not be taken back."""
+
+    def endpoint(value: Any, ctx: Context[Any, Any]) -> Reply:
+        reply = inner(value, ctx)
+        return Reply(outgoing(ctx._visit, reply, shown=False), ctx._visit) if reply.streams else reply
+
+    return endpoint
+
+
+def _attempt(value: Any, ctx: Context[Any, Any]) -> Reply:
+    visit = ctx._visit
+
+    async def plain() -> Any:
+        async with _attempting(visit) as attempt:
+            return await (await performing.start(visit, attempt, value))
+
+    async def streamed() -> AsyncIterator[Any]:
+        async with _attempting(visit) as attempt:
+            async for chunk in await performing.start(visit, attempt, value):
+                yield chunk
+
+    return Reply(streamed() if visit.form.gives_stream else plain(), visit)
+
+
+@asynccontextmanager
+async def _attempting(visit: Visit) -> AsyncIterator[Visit]:
+    """After a failure, the next attempt finds what was recorded. After a success that was rejected, it starts anew."""
+    if visit.paused:
+        raise PauseSignal
+    await threads.outwait(visit)
+    attempt = visit.piece(("attempt", "", visit.successes) if visit.successes else None)
+    attempt.base, attempt.form, attempt.after = visit, visit.form, visit.after
+    attempt._address = None if visit.successes else visit.address
+    outside = CURRENT.get()
+    CURRENT.set(attempt)
+    try:
+        try:
+            yield attempt
+        except BaseException as error:
+            visit.failure = None if isinstance(error, GeneratorExit) else error
+            await attempt.end(asyncio.CancelledError() if isinstance(error, GeneratorExit) else error)
+            raise
+        await attempt.end()
+        visit.successes += 1
+    finally:
+        visit.paused |= attempt.paused
+        CURRENT.set(outside)
