@@ -78,12 +78,11 @@ def test_a_wrong_declaration_says_what_to_write(make, says):
     [
         ({"history": [], "questoin": "?"}, "no value for 'question'; it was given 'history', 'questoin'"),
         ({"history": "hi", "question": "?"}, "list of Messages"),
-        ("hi", "takes a dict of history, question"),
     ],
 )
-async def test_wrong_values_are_named(value, says):
+def test_wrong_values_are_named(value, says):
     with pytest.raises(PromptError, match=says):
-        await Prompt(History(), "{question}").invoke(value)
+        Prompt(History(), "{question}").format(**value)
 
 
 def chat_graph(field):

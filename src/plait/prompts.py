@@ -103,8 +103,6 @@ class Prompt(Component[Mapping[str, Any], list[Message]]):
         return messages
 
     async def run(self, value: Mapping[str, Any], ctx: Context) -> list[Message]:
-        if not isinstance(value, Mapping):
-            raise PromptError(f"the prompt takes a dict of {', '.join(self.variables)}, not {type(value).__name__}")
         return self.format(**value)
 
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pydantic
 import pytest
 
-from plait.errors import UsageError
+from plait.errors import MappingError, UsageError
 from plait.messages import Message
 from plait.models import ChatModel, InvalidOutputError, ToolSpec
 from plait.testing import ScriptedModel
@@ -43,7 +43,7 @@ async def test_a_model_with_neither_method_says_so(ask):
 
 
 async def test_what_is_not_messages_is_refused(ask):
-    with pytest.raises(UsageError, match="not dict"):
+    with pytest.raises(MappingError, match="got dict"):
         await ask(Echo(), {"question": "hi"})
 
 

@@ -13,7 +13,7 @@ from email.utils import format_datetime
 
 import pytest
 
-from plait.errors import MissingExtraError, UsageError
+from plait.errors import MissingExtraError, PlaitError, UsageError
 from plait.messages import Media, Message, ToolCall, Usage
 from plait.models import (
     AnthropicChat,
@@ -265,7 +265,6 @@ def test_a_malformed_address_or_key_is_refused_unseen(provider, protocol, settin
     ("messages", "options", "says"),
     [
         ([], {}, "at least one"),
-        ([{"role": "user", "content": "hi"}], {}, "not dict"),
         ("hi", {"tool_choice": "required"}, "no tools"),
         ("hi", {"tools": [ToolSpec("search")], "tool_choice": "serch"}, "did you mean 'search'"),
         ("hi", {"extra_body": {"when": object()}}, "must be JSON"),
@@ -276,6 +275,13 @@ async def test_a_request_that_cannot_work_is_not_sent(provider, protocol, messag
     with pytest.raises(UsageError, match=says):
         await provider.model(protocol, **options).invoke(messages)
     assert not provider.requests
+
+
+async def test_a_dict_among_the_messages_is_refused(provider, protocol):
+    messages = [Message.user("hi")] * 100
+    messages[57] = {"role": "user", "content": "hi"}
+    with pytest.raises(PlaitError, match="dict"):
+        await provider.model(protocol).invoke(messages)
 
 
 async def test_what_a_tool_returned_never_makes_the_history_unsendable(provider, protocol):
