@@ -74,7 +74,7 @@ async def compare(url: str) -> bool:
     settings: dict[str, Any] = {"model": "m", "base_url": url, "api_key": "unused"}
     streams = OpenAIChat(**settings).stream, ChatOpenAI(**settings).astream
     print(f"{'µs of CPU a chunk':<28}{'Plait':>8}{'LangChain':>11}{'ratio':>7}")
-    ratios = []
+    ratios: list[float] = []
     for workload, (count, _) in WORKLOADS.items():
         rounds = [[await microseconds_per_chunk(stream, workload) for stream in streams] for _ in range(ROUNDS)]
         ours, theirs = map(min, zip(*rounds, strict=True))
