@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import Path
 from plait.streams import Stream
+
+if TYPE_CHECKING:
+    from plait.graph.description import Description
 
 __all__ = ["Absent", "Callback", "NodeRun", "add_global_callback"]
 
@@ -62,6 +65,9 @@ class Callback:
     Each `on_start` is followed by exactly one `on_end` or `on_error`. A `def` method is called in the node's own
     context, so it must be quick. An `async def` method is queued, in order, and never delays a node.
     """
+
+    def on_compile(self, graph: Description) -> None:
+        """A graph has been compiled with this callback, or while it was global."""
 
     def on_start(self, node: NodeRun, input: Any) -> Awaitable[None] | None:
         """The node is about to run."""

@@ -176,7 +176,7 @@ class UsageError(PlaitError):
     """Plait was called in a way that cannot work."""
 
 
-class MissingExtraError(PlaitError, ImportError):
+class MissingExtraError(PlaitError, ImportError):  # type: ignore[misc]
     """The feature needs a package that is not installed."""
 
 

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_args
 
 from plait.annotations import bind, resolve
+from plait.callbacks import GLOBAL
 from plait.errors import CompileError, Problem, UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
 from plait.graph.definition import Definition, Line, Node, NodeSpec, declaring_line, name_of
 from plait.runtime import Context, Middleware, Runnable
 from plait.runtime.runnable import Binding
-from plait.runtime.selectors import Assigned
+from plait.runtime.selectors import Assigned, assigned
 from plait.runtime.wiring import wiring_of
 from plait.schedule import Mode
 
@@ -82,13 +83,21 @@ class Builder(Generic[I, O]):
             self._refuse("", "a Workflow is always a DAG", "use a Graph for another mode", definition.line)
         options = Options(mode, eager, max_steps, _names(interrupt_before), _names(interrupt_after), middleware)
         app: Runnable[I, O] = Runnable()
-        app._graph = compile_plan(definition, options)
+        app._graph = plan = compile_plan(definition, options)
         try:
-            wiring_of(app._graph)
-            return app.bind(**binding) if binding else app
+            wiring_of(plan)
+            app = app.bind(**binding) if binding else app
         except UsageError as error:
             fault, _, remedy = str(error).partition(": ")
             raise self._error("", fault, remedy or "correct it", declaring_line()) from None
+        if GLOBAL or binding.get("callbacks"):
+            from plait.runtime.watch import announce
+
+            announce(
+                app.describe,
+                [*GLOBAL, *(each for _, each in assigned(binding.get("callbacks") or [], plan, (), deep=True))],
+            )
+        return app
 
     def _define(self) -> Definition:
         definition = self._definition

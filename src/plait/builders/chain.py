@@ -11,7 +11,7 @@ from plait.graph.definition import END, START, BranchSpec, Definition, EdgeSpec,
 
 
 class Chain(Builder[I, O]):
-    """Steps that each take the output of the one before. A node is named after its function, unless it is given a name."""
+    """Steps that each take the output of the one before. By default a node is named after its function."""
 
     _ends: tuple[tuple[str, tuple[str] | None], ...] = ((START, None),)
     """The nodes that the next step reads, each with the field that it fills."""

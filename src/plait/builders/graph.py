@@ -104,7 +104,7 @@ class Graph(Builder[I, O]):
     def add_edge(self, source: NodeRef, target: NodeRef, *, data: bool) -> None: ...
     @overload
     def add_edge(self, source: NodeRef, target: NodeRef, *, control: bool) -> None: ...
-    def add_edge(  # type: ignore[misc]
+    def add_edge(
         self,
         source: NodeRef,
         target: NodeRef,

@@ -247,14 +247,12 @@ class _Compiler:
         """Mark the nodes that a run can call with no more ado, and the rows that they form."""
         for node in self.nodes:
             form, spec = node.form, node.spec
-            if form and node.direct and form.positional and not (form.wants_context or node.pre or node.post):
-                if not (form.takes_stream or form.gives_stream or spec.update or spec.inline or spec.live):
-                    if form.native or form.style == "function":
-                        node.simple, node.threaded = form.fn, not form.native
+            has_features = node.pre or node.post or spec.update or spec.inline or spec.live
+            if form and form.is_simple and node.direct and not has_features:
+                node.simple, node.threaded = form.fn, not form.native
             if len(node.branches) == 1:
                 condition, expects, _ = node.branches[0]
-                is_bare_def = condition.style == "function" and condition.positional and not condition.wants_context
-                node.chooses_at_once = is_bare_def and condition.is_plain and not expects
+                node.chooses_at_once = condition.is_simple and not condition.native and not expects
         for index, following in schedule.straight.items():
             if self.nodes[following].simple and not self.nodes[index].branches:
                 self.nodes[index].next = self.nodes[following]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from typing import Any, get_args
 
@@ -41,12 +42,18 @@ class Form:
         self.call = self._binder(hook)
         self._flags = getattr(getattr(fn, "__code__", None), "co_flags", 0)
 
-    @property
+    @cached_property
     def native(self) -> bool:
-        """Whether calling it runs no code yet, and gives just the coroutine or async generator that the form promises."""
+        """Whether calling it runs no code yet, and gives the very coroutine or async generator that is promised."""
         return type(self._flags) is int and bool(
             self._flags & (CO_ASYNC_GENERATOR if self.gives_stream else CO_COROUTINE)
         )
+
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether it is a plain `async def` or `def` of one value."""
+        is_known = self.native or self.style == "function"
+        return is_known and self.is_plain and self.positional and not self.wants_context
 
     @property
     def is_plain(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
-from typing import Any, NotRequired, TypedDict, get_args
+from typing import Any, NotRequired, TypedDict, cast, get_args
 
 from plait.annotations import (
     FieldError,
@@ -49,7 +49,7 @@ def choose_binding(node: PlanNode, inflow: Inflow) -> None:
         node.form, node.table = form, ((form, form), (form, form))
     node.parameters = parameters
     fields = {name: each.type if each.required else NotRequired[each.type] for name, each in parameters.items()}
-    node.input_type = TypedDict(f"the input of {node.name!r}", fields)  # type: ignore[operator]
+    node.input_type = cast(Any, TypedDict)(f"the input of {node.name!r}", fields)
 
 
 def infer_outputs(nodes: Sequence[PlanNode], inflows: Sequence[Inflow]) -> None:
@@ -186,9 +186,9 @@ class Input:
             return self._expect(actual, item, edge, f"merge= does not take the value on {edge}")
         if node.parameters is not None:
             return self._by_name(actual, edge, {name: each.type for name, each in node.parameters.items()})
-        if self.parts > 1 and required_fields(node.input_type) and is_dict_like(node.input_type) is Fit.YES:
-            if is_dict_like(actual) is not Fit.NO:  # it may be one part of a TypedDict
-                return self._by_name(actual, edge, class_hints(node.input_type))
+        has_keys = self.parts > 1 and required_fields(node.input_type) and is_dict_like(node.input_type) is Fit.YES
+        if has_keys and is_dict_like(actual) is not Fit.NO:  # it may be one part of a TypedDict
+            return self._by_name(actual, edge, class_hints(node.input_type))
         self.complete = True
         return self._expect(actual, node.input_type, edge, what)
 

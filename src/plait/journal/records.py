@@ -22,7 +22,7 @@ Address = tuple[Segment, ...]
 """Where a piece of work lies in a run. It is the same in every process and under every schedule."""
 
 
-class _Array(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+class _Array(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
@@ -155,7 +155,7 @@ def refs(record: Record) -> Iterator[Ref]:
             found = [record.shape, *record.answers.values()]
         case Stopped():
             found = [ref for question in record.questions for ref in (question.info, question.saved)]
-            found.append(record.failure and record.failure.message)
+            found.append(record.failure.message if record.failure else None)
     return (ref for ref in found if ref is not None)
 
 

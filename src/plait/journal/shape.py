@@ -11,7 +11,7 @@ from plait.graph.definition import show_name
 from plait.graph.plan import Plan
 
 Shape = dict[str, Any]
-"""`mode`; `nodes`, each with the type that it gives and the shape of its graph; and `links` as (source, target, how)."""
+"""`mode`; `nodes`, each with its output type and the shape of its graph; and `links`, as (source, target, how)."""
 
 
 def shape_of(plan: Plan) -> Shape:
@@ -68,7 +68,8 @@ class Comparison:
         before = {(name_now[source], name_now[target], how) for source, target, how in old["links"]}
         for source, target, how in sorted(before.symmetric_difference(new["links"])):
             link = f"the link from {show_name(source)} to {show_name(target)}" + (f" ({how})" if how else "")
-            change = f"{link}{f' in {show_path(now)}' if now else ''} is {'gone' if (source, target, how) in before else 'new'}"
+            fate = "gone" if (source, target, how) in before else "new"
+            change = f"{link} in {show_path(now)} is {fate}" if now else f"{link} is {fate}"
             if (*now, source) in self.finished:
                 yield (*now, source), change
             elif (*now, target) in self.entered:

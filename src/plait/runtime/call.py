@@ -39,7 +39,7 @@ class Settings(TypedDict, total=False):
     timeout: float | None
     """Seconds after which the call fails with `RunTimeoutError`."""
     max_steps: int | None
-    callbacks: Assigned[Callback] | Callback | None
+    callbacks: Assigned[Callback] | None
     options: Mapping[Key, Mapping[str, Any]] | None
     """For each kind, name or path of node, what it finds in `ctx.options`."""
 
@@ -177,7 +177,7 @@ class Call:
             from plait.runtime.selectors import assigned
             from plait.runtime.watch import Watch
 
-            callbacks = assigned(settings.get("callbacks") or [], plan, scope.path, deep=True)  # type: ignore[arg-type]
+            callbacks = assigned(settings.get("callbacks") or [], plan, scope.path, deep=True)
             scope.watch = Watch.widened(
                 scope.watch, scope.run, [*((None, c) for c in everywhere), *callbacks], self.sink
             )
@@ -188,7 +188,7 @@ class Call:
         if not self.is_stream:
             verify(visit, expects, self.given, "the call")
         elif expects.chunk is not None:
-            self.given = self.given.map(lambda chunk: verify(visit, expects, chunk, "the call", chunk=True) or chunk)
+            self.given = self.given.map(lambda chunk: verify(visit, expects, chunk, "the call", chunk=True))
 
     async def drive(self) -> Any:
         """Drive the graph to its end, in view of the callbacks and within the timeout."""

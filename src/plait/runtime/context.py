@@ -84,7 +84,7 @@ class Context(Generic[State, Deps]):
         """What an earlier entry passed to `interrupt(state=)`, or None."""
         visit = self._here()
         journal = visit.scope.run.journal
-        ref = journal and journal.saved.get(visit.address)
+        ref = journal.saved.get(visit.address) if journal else None
         return journal.load(ref, visit.scope.classes) if journal and ref is not None else None
 
     @property

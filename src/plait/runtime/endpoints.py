@@ -34,7 +34,7 @@ class Reply:
         if not self.streams:
             self._source, self.streams = self._one(self._source), True
         self._visit.own(self._source)
-        return aiter(self._source)
+        return aiter(self._source)  # type: ignore[no-any-return]
 
     @staticmethod
     async def _one(source: Awaitable[Any]) -> AsyncIterator[Any]:
@@ -58,7 +58,7 @@ Endpoint = Callable[[Any, Context[Any, Any]], Reply]
 """Runs a node on an input. The input is a `Stream` if the node takes one."""
 
 Middleware = Callable[[Endpoint], Callable[[Any, Context[Any, Any]], Any]]
-"""Wraps an endpoint in a function of the same arguments: a coroutine, an async generator, or one that returns a `Reply`.
+"""Wraps an endpoint in a like function: a coroutine, an async generator, or one that returns a `Reply`.
 
 One that passes every chunk on at once and unchanged may say so, with an attribute `transparent = True`. Then the chunks
 of a retry inside it are shown in `events()` as they come.

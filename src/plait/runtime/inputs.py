@@ -97,10 +97,12 @@ def check_merge(visit: Visit, arrivals: Arrivals) -> None:
                 owners.claim_all(link, chunk)
 
 
-def verify(visit: Visit, expects: Expectation, value: Any, what: object, *, chunk: bool = False) -> None:
+def verify(visit: Visit, expects: Expectation, value: Any, what: object, *, chunk: bool = False) -> Any:
+    """Return the value, if it fits."""
     check = expects.chunk if chunk else expects.value
     if check is not None and (actual := check(value)) is not None:
         raise visit.scope.error(MappingError, f"{what} expected {show_type(expects.type)}, and got {actual}")
+    return value
 
 
 class _Owners:

@@ -1,4 +1,4 @@
-"""Opening the journal of a new or a saved run. All is checked before the run is claimed, so a refusal changes nothing."""
+"""Opening the journal of a new or a saved run. All is checked before the claim, so a refusal changes nothing."""
 
 from __future__ import annotations
 

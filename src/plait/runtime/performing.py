@@ -112,6 +112,7 @@ async def _produce(frame: Frame, visit: Visit, value: Any) -> Any:
     if visit.flow is not None and not (node.graph and node.graph.marked):
         frame.publish(visit)
     endpoint = scope.wiring and scope.wiring.endpoints.get(node.index)
+    made: Any
     if endpoint:
         made = endpoint(value, visit.context(form.state_type))
         streams = made.streams

@@ -69,7 +69,7 @@ class Portal:
             raise interruption
 
     async def in_place(self, work: Callable[[], T]) -> T:
-        """Stop the loop, and run a function in the waiting thread itself. There must be nothing else for the loop to do."""
+        """Stop the loop, which must have nothing else to do, and run a function in the waiting thread itself."""
         done: asyncio.Future[T] = self.loop.create_future()
         context = copy_context()
 

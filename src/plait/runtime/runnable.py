@@ -22,6 +22,7 @@ from plait.streams.tasks import apart
 
 if TYPE_CHECKING:
     from plait.events import Event
+    from plait.graph.description import Description
     from plait.journal.store import Store
     from plait.runtime.runs import Runs
 
@@ -33,7 +34,7 @@ class Binding(TypedDict, total=False):
 
     store: Store | None
     deps: Any
-    callbacks: Assigned[Callback] | Callback | None
+    callbacks: Assigned[Callback] | None
     migrations: Sequence[Migration]
 
 
@@ -106,12 +107,18 @@ class Runnable(Generic[In, Out]):
             raise UsageError("runs are kept only with a store: pass store= to compile() or bind()")
         return Runs(self.store, self)
 
+    def describe(self) -> Description:
+        """Its nodes, types, edges and branches, to read or to draw."""
+        from plait.graph.description import describe
+
+        return describe(self._plan())
+
     def bind(self, **binding: Unpack[Binding]) -> Self:
         """The same graph with other settings, without compiling it again."""
         for name in binding.keys() - Binding.__optional_keys__:
             raise UsageError(f"bind has no setting {name!r}: {suggest(name, Binding.__optional_keys__)}")
         if callbacks := binding.get("callbacks"):
-            assigned(callbacks, self._plan(), (), deep=True)  # type: ignore[misc]
+            assigned(callbacks, self._plan(), (), deep=True)
         if (store := binding.get("store")) is not None and not hasattr(store, "commit"):
             raise UsageError(f"store= takes a store, such as SQLiteStore(path), not {type(store).__name__}")
         bound = object.__new__(type(self))

@@ -112,10 +112,10 @@ class Runs:
         journal, classes = Journal(values, past), self._classes
 
         def stored(output: Output | None) -> Stored | None:
-            return output and Stored(journal, classes, output.value, output.streamed, output.private)
+            return Stored(journal, classes, output.value, output.streamed, output.private) if output else None
 
         ending = past[-1].failure if isinstance(past[-1], Stopped) else None
-        failure = ending and RunFailure(ending.kind, values.plain(ending.message), ending.path)
+        failure = RunFailure(ending.kind, values.plain(ending.message), ending.path) if ending else None
         state = Stored(journal, classes, journal.states[()]) if () in journal.states else None
         interrupts = [] if () in journal.outputs else journal.interrupts(classes)
         steps = [*_steps(past, journal, classes)]
@@ -149,7 +149,7 @@ class Runs:
         return False
 
     async def fork(self, run_id: str, step: int, *, new_id: str | None = None) -> str:
-        """Make a new run that stands where this one stood after a step, or for 0 at its start. `Resume` goes on with it."""
+        """Make a new run, for `Resume`, that stands where this one stood after a step. Step 0 is its start."""
         info, past, values = await self._read(run_id)
         ends = [index for index, record in enumerate(past) if _is_step(record) or _is_input(record)]
         if not 0 <= step < len(ends):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.errors import Path, UsageError, suggest
 from plait.graph.plan import Plan
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 Key = str | tuple[str | EllipsisType, ...]
 """A node's name or a kind; or a path, which may end in a kind. `(..., kind)` is that kind wherever it is called."""
-Assigned = Iterable[T | Mapping[Key, T | Iterable[T]]] | Mapping[Key, T | Iterable[T]]
+Assigned: TypeAlias = T | Sequence[T | Mapping[Any, T | Sequence[T]]] | Mapping[Any, T | Sequence[T]]
 """Things for every node, or a mapping from keys to things for some nodes, or a list with both."""
 
 
@@ -53,7 +53,7 @@ def select(plan: Plan, at: Path, key: Key, *, deep: bool | None) -> Selector:
     return Selector((*at, *prefix), str(last), bool(node and node.graph) if deep is None else deep)
 
 
-def assigned(given: Assigned[T], plan: Plan, at: Path, *, deep: bool) -> list[tuple[Selector | None, T]]:
+def assigned(given: Assigned[Any], plan: Plan, at: Path, *, deep: bool) -> list[tuple[Selector | None, Any]]:
     """Each thing in order, with the nodes that it is for. None stands for all."""
     pairs: list[tuple[Selector | None, Any]] = []
     for entry in given if isinstance(given, list | tuple) else [given]:

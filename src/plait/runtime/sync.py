@@ -80,7 +80,7 @@ def _unblocked(chunks: Any) -> Any:
 @contextmanager
 def _waiter(call: Call) -> Iterator[Callable[[Callable[[], Any]], Any]]:
     caller = call.caller()
-    # Async code that blocks its own loop cannot be joined. Its call is a run of its own, unless that would lose a record.
+    # Async code that blocks its own loop cannot be joined. Its call is a run of its own, unless it needs a record.
     if caller and (caller.scope.run.journal or asyncio._get_running_loop() is not caller.scope.run.loop):
         yield partial(wait_in_run, caller)
         return

@@ -195,7 +195,7 @@ class Visit:
 
 
 async def _unwind(iterator: AsyncIterator[Any], cancel: asyncio.CancelledError | None) -> None:
-    """Close a generator. One that rests at a `yield` gets the cancellation first, which its own timeout may have sent."""
+    """Close a generator. One at a `yield` gets the cancellation first, which its own timeout may have sent."""
     if cancel is not None and getattr(iterator, "ag_frame", None) is not None and hasattr(iterator, "athrow"):
         try:
             await iterator.athrow(cancel)

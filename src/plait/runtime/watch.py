@@ -103,6 +103,16 @@ class Listener:
         logger.exception("%s.%s failed at %r", type(self.callback).__name__, name, node)
 
 
+def announce(describe: Callable[[], Any], callbacks: Sequence[Callback]) -> None:
+    """Show a graph that has just been compiled to the callbacks that ask for that."""
+    for listener in map(Listener, callbacks):
+        if "on_compile" in listener.methods:
+            try:
+                listener.methods["on_compile"](describe())
+            except Exception:
+                logger.exception("%s.on_compile failed", type(listener.callback).__name__)
+
+
 async def dismiss(listeners: Sequence[Listener]) -> None:
     """At the end of a run, let async callbacks finish for as long as they make progress, within a bound."""
     try:
@@ -236,11 +246,9 @@ class Watch:
         above = visit.parent
         while above is not None and above.watched is None:
             above = above.parent
-        node, run = visit.node, visit.scope.run
+        node, run, parent = visit.node, visit.scope.run, above.watched if above else None
         attributes = getattr(node.spec.body, "attributes", {})
-        return NodeRun(
-            visit.path, node.name, node.kind, run.id, attempt, above and above.watched, attributes, run.notes
-        )
+        return NodeRun(visit.path, node.name, node.kind, run.id, attempt, parent, attributes, run.notes)
 
 
 def _shown(value: Any) -> Any:

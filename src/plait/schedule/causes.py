@@ -1,7 +1,7 @@
 """Which links are sure to be taken together, as far as the graph's shape tells.
 
 Every node and link gets a cause: the one choice that decides whether it runs. Causes form a tree, in which a child can
-only happen if its parent did. A plain link has the cause of its source, and a branch starts a new cause for each target.
+only happen if its parent did. A plain link has the cause of its source, and a branch has a new one for each target.
 """
 
 from __future__ import annotations
