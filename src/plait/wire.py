@@ -1,0 +1,214 @@
+"""JSON in and out, for the command line and the server: input as a graph's own types, and runs as plain data.
+
+Private values stand in that data as `{"absent": "private"}`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic._internal import _generate_schema
+from pydantic_core import ErrorDetails, from_json
+
+from plait.callbacks import Absent
+from plait.errors import ConcatError, UsageError
+from plait.events import jsonable
+from plait.streams import concat
+
+if TYPE_CHECKING:
+    from plait.journal.store import RunInfo
+    from plait.runtime.runnable import Runnable
+    from plait.runtime.runs import RunDetails, Step, Stored
+
+__all__ = [
+    "MAX_BYTES",
+    "MAX_DEPTH",
+    "InputError",
+    "Parser",
+    "TooLargeError",
+    "details_data",
+    "info_data",
+    "input_type",
+    "jsonable",
+    "output_type",
+    "step_data",
+    "stored_data",
+    "stored_value",
+]
+
+MAX_BYTES = 16 * 2**20
+"""The most JSON that is read at once."""
+MAX_DEPTH = 200
+"""How deep JSON may be nested. pydantic's parser holds this limit."""
+
+_CONFIG = ConfigDict(
+    strict=True, extra="forbid", val_json_bytes="base64", ser_json_bytes="base64", arbitrary_types_allowed=True
+)
+
+
+class InputError(UsageError):
+    """JSON is malformed, or does not fit its type. `field` is the place, such as `input.items[2].price`."""
+
+    def __init__(self, field: str, fault: str) -> None:
+        super().__init__(f"{field}: {fault}")
+        self.field = field
+
+
+class TooLargeError(InputError):
+    """JSON is past the limit of size or of depth."""
+
+
+class Parser:
+    """Reads JSON as one type. `name` is what messages call the value; without one, its fields stand by themselves.
+
+    Nothing is coerced or dropped: `"5"` is no `int`, and an unknown field is an error. A pydantic model keeps its own
+    rules. `Parser(Any)` reads any JSON within the limits.
+    """
+
+    def __init__(self, annotation: Any, name: str = "input", *, max_bytes: int = MAX_BYTES) -> None:
+        self.name, self.max_bytes = name, max_bytes
+        try:
+            with _any_typed_dict():
+                # pydantic takes a config for a type alias, and not for a bare dataclass or TypedDict.
+                self.adapter: TypeAdapter[Any] = TypeAdapter(_alias(annotation), config=_CONFIG)
+        except PydanticUserError as error:
+            raise UsageError(f"{annotation!r} cannot be read from JSON: {error.message}") from None
+
+    def parse(self, text: bytes | str) -> Any:
+        """The value of some JSON text. Raises `InputError`."""
+        whole = self.name or "the JSON"
+        if len(text) > self.max_bytes:
+            raise TooLargeError(whole, f"is larger than the limit of {self.max_bytes:,} bytes")
+        try:
+            text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+            return self.adapter.validate_json(text)
+        except ValidationError as error:
+            raise self._explain(text, error.errors(include_url=False, include_input=False)) from None
+        except (UnicodeError, UsageError) as error:  # the latter from a class that checks itself, such as Media
+            raise InputError(whole, str(error)) from None
+
+    def convert(self, data: Any) -> Any:
+        """The value of JSON data that has been read already."""
+        return self.parse(json.dumps(data))
+
+    def _explain(self, text: bytes | str, faults: list[ErrorDetails]) -> InputError:
+        whole = self.name or "the JSON"
+        if not faults[0]["loc"] and faults[0]["type"] in ("json_invalid", "string_unicode"):
+            if "recursion limit" in faults[0]["msg"]:
+                return TooLargeError(whole, f"is nested more than {MAX_DEPTH} deep")
+            return InputError(whole, _sentence(faults[0]))
+        data = from_json(text)
+        placed = [(_place(data, fault), fault) for fault in faults[:100]]
+        # Of the members of a union, the one that got furthest is the one that was meant.
+        place = max((place for place, _ in placed), key=len)
+        field = self.name + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r:.60}]" for key in place)
+        said = dict.fromkeys(_sentence(fault) for where, fault in placed if where == place)
+        return InputError(field.removeprefix(".") or whole, ", or ".join([*said][:4]))
+
+
+def _alias(annotation: Any) -> Any:
+    from typing_extensions import TypeAliasType
+
+    return TypeAliasType("Value", annotation)  # type: ignore[misc]
+
+
+@contextmanager
+def _any_typed_dict() -> Iterator[None]:
+    """On Python 3.11 pydantic refuses `typing.TypedDict`, since its bases cannot be found. Its fields are all there."""
+    before, _generate_schema._SUPPORTS_TYPEDDICT = _generate_schema._SUPPORTS_TYPEDDICT, True
+    try:
+        yield
+    finally:
+        _generate_schema._SUPPORTS_TYPEDDICT = before
+
+
+def _place(data: Any, fault: ErrorDetails) -> list[str | int]:
+    """Where a fault lies in the data. pydantic's own location also names the members of unions."""
+    place: list[str | int] = []
+    for depth, key in enumerate(fault["loc"], 1):
+        if (isinstance(data, dict) and key in data) or (isinstance(data, list) and key in range(len(data))):
+            place.append(key)
+            data = data[key]  # type: ignore[index]
+        elif depth == len(fault["loc"]) and fault["type"].startswith("missing"):
+            place.append(key)
+    return place
+
+
+def _sentence(fault: ErrorDetails) -> str:
+    if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return "there is no such field"
+    text = " ".join(fault["msg"].removeprefix("Input ").removeprefix("Value error, ").split())
+    return text[:1].lower() + text[1:300]
+
+
+def input_type(runnable: Runnable[Any, Any]) -> Any:
+    """What a runnable takes."""
+    return runnable._plan().input_type
+
+
+def output_type(runnable: Runnable[Any, Any]) -> Any:
+    """What a runnable gives."""
+    return runnable._plan().output_type
+
+
+def stored_value(stored: Stored) -> Any:
+    """A stored value, private or not, with its chunks joined if they can be."""
+    value = stored.value
+    if stored.streamed and value is not None:
+        with suppress(ConcatError):
+            return concat(value)
+    return value
+
+
+def stored_data(stored: Stored | None) -> Any:
+    """A stored value as JSON data, unless it is private or has been pruned."""
+    if stored is None:
+        return None
+    if stored.private:
+        return jsonable(Absent.PRIVATE)
+    return {"absent": "pruned"} if stored.pruned else jsonable(stored_value(stored))
+
+
+def info_data(info: RunInfo) -> dict[str, Any]:
+    """How a run stands. One that is running with no owner has the status `"crashed"`."""
+    return {
+        "run_id": info.run_id,
+        "graph": info.graph,
+        "conversation": info.conversation,
+        "status": "crashed" if info.status == "running" and not info.owned else info.status,
+        "created": info.created.isoformat(),
+        "updated": info.updated.isoformat(),
+    }
+
+
+def step_data(step: Step, *, values: bool = True) -> dict[str, Any]:
+    """One step, with its inputs, output and state if `values` is set."""
+    data: dict[str, Any] = {
+        "number": step.number,
+        "path": list(step.path),
+        "kind": step.kind,
+        "name": step.name,
+        "finished": step.finished.isoformat(),
+        "seconds": step.seconds,
+    }
+    if values:
+        data["inputs"] = {source: stored_data(stored) for source, stored in step.inputs.items()}
+        data |= {"output": stored_data(step.output), "state": stored_data(step.state)}
+    return data
+
+
+def details_data(details: RunDetails, *, values: bool = True) -> dict[str, Any]:
+    """All that is known of a run, for its operator. `values` says whether each step comes with its own."""
+    failure: Mapping[str, Any] | None = details.failure and jsonable(details.failure._asdict())
+    return info_data(details.info) | {
+        "input": stored_data(details.input),
+        "output": stored_data(details.output),
+        "state": stored_data(details.state),
+        "interrupts": [jsonable(each) for each in details.interrupts],
+        "failure": failure,
+        "steps": [step_data(step, values=values) for step in details.steps],
+    }
