@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from plait import Context
 from plait.errors import UsageError
 from plait.retrieval import (
     Document,
@@ -26,7 +27,7 @@ class Counting(Embedder):
         self.texts = []
         self.budget = float("inf")
 
-    def run(self, texts: list[str], ctx) -> list[list[float]]:
+    def run(self, texts: list[str], ctx: Context) -> list[list[float]]:
         if len(self.texts) >= self.budget:
             raise ConnectionError("down")
         self.texts += texts
@@ -170,7 +171,7 @@ async def test_a_users_own_loader_fits(keyword):
 
 async def test_a_splitter_that_loses_the_source_is_refused(keyword):
     class Careless(Splitter):
-        async def run(self, documents: list[Document], ctx) -> list[Document]:
+        async def run(self, documents: list[Document], ctx: Context) -> list[Document]:
             return [Document(each.text) for each in documents]
 
     with pytest.raises(UsageError, match="Careless must give each document the source"):

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from qdrant_client import QdrantClient, models
 
+from plait import Context
 from plait.errors import UsageError
 from plait.retrieval import Document, Embedder, QdrantIndex, RetrievalError
 
@@ -13,7 +14,7 @@ APPLE, BANANA = Document("apple", "a"), Document("banana", "b", {"page": 2})
 
 
 class Letters(Embedder):
-    async def run(self, texts: list[str], ctx) -> list[list[float]]:
+    async def run(self, texts: list[str], ctx: Context) -> list[list[float]]:
         return [[text.count(letter) for letter in "abp"] for text in texts]
 
 
@@ -32,7 +33,7 @@ async def test_another_embedders_vectors_are_never_mixed_in(tmp_path):
 
 async def test_an_embedder_that_drops_a_text_is_named():
     class Short(Letters):
-        async def run(self, texts: list[str], ctx) -> list[list[float]]:
+        async def run(self, texts: list[str], ctx: Context) -> list[list[float]]:
             return [[1.0]]
 
     async with QdrantIndex(Short()) as index:

@@ -48,13 +48,13 @@ class Loader(Component[str | Path, list[Document]], ABC):
 
 
 class Splitter(Component[list[Document], list[Document]]):
-    """Cuts documents into passages, each with its document's `source`. Define `run(documents, ctx)`."""
+    """Cuts documents into passages, each with its document's `source`. Define `run(documents, ctx: Context)`."""
 
     kind = "splitter"
 
 
 class Embedder(Component[list[str], list[list[float]]]):
-    """Turns texts into vectors, one for each and in order. Define `run(texts, ctx)`."""
+    """Turns texts into vectors, one for each and in order. Define `run(texts, ctx: Context)`."""
 
     kind = "embedder"
 
