@@ -1,0 +1,141 @@
+"""A tool's arguments: the schema that a model is shown, and the check of what it sends."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, Protocol
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import from_json, to_jsonable_python
+from typing_extensions import TypedDict
+
+from plait.annotations import read_signature
+from plait.errors import UsageError
+
+_FAULTS_SHOWN = 10
+
+
+class ArgumentsError(ValueError):
+    """Says what is wrong with a call's arguments, in words for the model."""
+
+    def __init__(self, faults: Iterable[tuple[Iterable[object], str]]) -> None:
+        shown = islice(faults, _FAULTS_SHOWN)
+        super().__init__(
+            "; ".join(f"{'.'.join(map(str, at)) or 'the arguments':.100}: {why:.300}" for at, why in shown)
+        )
+
+
+class Arguments(Protocol):
+    schema: Mapping[str, Any]
+
+    def parse(self, text: str) -> dict[str, Any]:
+        """The checked arguments in a JSON object, or an `ArgumentsError`."""
+
+    def complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Parsed arguments with every default that is known."""
+
+
+class TypedArguments:
+    """Those of a Python function, checked and converted by pydantic."""
+
+    def __init__(self, name: str, fields: Mapping[str, Any], *, is_open: bool = False) -> None:
+        config = ConfigDict(extra="allow" if is_open else "forbid", allow_inf_nan=False)
+        try:
+            adapter = TypeAdapter[Any](with_config(config)(TypedDict("Arguments", fields)))  # type: ignore[operator]
+            schema = adapter.json_schema(schema_generator=_Untitled)
+        except PydanticUserError as error:
+            raise UsageError(
+                f"a model cannot write the arguments of the tool {name!r}: {error.message.partition('. ')[0]}. "
+                "Use JSON types, dataclasses or pydantic models, and pass other objects in ctx.deps"
+            ) from error
+        del schema["title"]
+        self.schema: Mapping[str, Any] = schema
+        self._validate = adapter.validator.validate_json
+
+    def parse(self, text: str) -> dict[str, Any]:
+        try:
+            return self._validate(text)  # type: ignore[no-any-return]
+        except ValidationError as error:
+            if _is_empty(text):
+                return self.parse("{}")
+            raise ArgumentsError((each["loc"], each["msg"]) for each in error.errors()) from None
+
+    def complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
+
+
+class SchemaArguments:
+    """Those that only a JSON schema describes. They stay JSON data."""
+
+    def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
+        from jsonschema import Draft202012Validator
+        from jsonschema.validators import validator_for
+        from referencing import Registry
+
+        self.schema: Mapping[str, Any] = {"type": "object", "properties": {}, **schema}
+        if self.schema["type"] != "object":
+            raise UsageError(f"the parameters of the tool {name!r} must be the JSON schema of an object")
+        # With an empty registry, a `$ref` to a URL is never fetched.
+        self._validator = validator_for(self.schema, Draft202012Validator)(self.schema, registry=Registry())
+
+    def parse(self, text: str) -> dict[str, Any]:
+        try:
+            arguments: dict[str, Any] = {} if _is_empty(text) else from_json(text, allow_inf_nan=False)
+        except (ValueError, TypeError) as error:
+            raise ArgumentsError([((), f"Invalid JSON: {error}")]) from None
+        if faults := list(islice(self._validator.iter_errors(arguments), _FAULTS_SHOWN)):
+            raise ArgumentsError((each.absolute_path, each.message) for each in faults)
+        return arguments
+
+    def complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        described = self.schema["properties"].items()
+        return {k: v["default"] for k, v in described if isinstance(v, Mapping) and "default" in v} | arguments
+
+
+def as_json_data(arguments: dict[str, Any]) -> dict[str, Any]:
+    return to_jsonable_python(arguments, fallback=repr)  # type: ignore[no-any-return]
+
+
+def read_function(fn: Callable[..., Any], name: str) -> tuple[str, TypedArguments]:
+    """A function's description and arguments, from its docstring and signature."""
+    from docstring_parser import parse
+
+    signature, written = read_signature(fn), inspect.signature(fn).parameters
+    fixed: set[str] = set()  # what a partial has filled in is not the model's to change
+    while isinstance(fn, partial):
+        fixed, fn = fixed | fn.keywords.keys(), fn.func
+    doc = parse(inspect.getdoc(fn) or "")
+    described = {each.arg_name: each.description for each in doc.params}
+    fields = {}
+    for each in signature.parameters:
+        if each.name in fixed or each.name not in written:
+            continue
+        if each.streams:
+            raise UsageError(f"a model cannot send a stream as {each.name!r} of the tool {name!r}: take a list")
+        field = each.type
+        if description := described.get(each.name):
+            field = Annotated[field, Field(description=description)]
+        if not each.required:
+            default = written[each.name].default
+            field = Annotated[field, default if isinstance(default, FieldInfo) else Field(default=default)]
+        fields[each.name] = field
+    sections = [f"{m.args[0].capitalize()}: {m.description}" for m in doc.meta if m.description and m not in doc.params]
+    description = "\n\n".join([(doc.description or "").strip(), *sections]).strip()
+    return description, TypedArguments(name, fields, is_open=signature.var_keyword and not fixed)
+
+
+class _Untitled(GenerateJsonSchema):
+    """A field's title only repeats its name, and is paid for in every request."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _is_empty(text: str) -> bool:
+    """What models send for a tool that needs no arguments."""
+    return text.strip() in ("", "null")
