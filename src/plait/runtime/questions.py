@@ -30,7 +30,9 @@ def pause_at(visit: Visit, kind: InterruptKind) -> None:
     journal.ask(Question(journal.key(visit.address, kind), visit.address, visit.path, kind))
 
 
-def interrupt(visit: Visit, info: Any, expects: Any, state: Any, public: bool) -> Any:
+def interrupt(
+    visit: Visit, info: Any, expects: Any, state: Any, public: bool, deadline: Any = None, default: Any = None
+) -> Any:
     journal = visit.scope.run.journal
     assert journal is not None
     classes = visit.scope.classes.extended((type(info),))

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple, NewType, TypeVar, Union, get_args, 
 
 from plait.annotations import class_hints, resolve
 from plait.errors import CodecError
-from plait.journal.codec.forms import Converted, Fields, Member, form_of, registered, unstorable
+from plait.journal.codec.forms import Converted, Fields, Member, form_of, unstorable
 from plait.journal.codec.kinds import KINDS, SCALARS, Refusal, kind_of
+from plait.journal.registry import registered
 
 _LIBRARIES = sys.stdlib_module_names | {"pydantic", "pydantic_core", "msgspec", "typing_extensions"}
 

@@ -19,6 +19,7 @@ import msgspec
 from plait.errors import UsageError
 from plait.journal.codec.kinds import SCALARS, Absent, Refusal, kind_of
 from plait.journal.codec.recall import View, Views
+from plait.journal.registry import allow
 
 C = TypeVar("C", bound=type)
 Names = tuple[str, ...]
@@ -281,8 +282,6 @@ def unstorable(cls: type) -> str:
 
 
 _converted: dict[type, Form] = {}
-registered: dict[tuple[str, str], type] = {}
-"""By module and name, so that a class which is defined again takes the place of the old one."""
 
 
 def register(cls: C, *, to: Callable[[Any], Any] | None = None, back: Callable[[Any], Any] | None = None) -> C:
@@ -300,5 +299,5 @@ def register(cls: C, *, to: Callable[[Any], Any] | None = None, back: Callable[[
         raise UsageError(f"register({cls.__name__}) needs both `to` and `back` to be functions, or neither")
     elif form_of(cls) is None:
         raise UsageError(unstorable(cls))
-    registered[cls.__module__, cls.__qualname__] = cls
+    allow(cls)
     return cls
