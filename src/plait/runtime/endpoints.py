@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Any, Self
 
+from plait.errors import UsageError
 from plait.runtime import body
 from plait.runtime.context import Context
+from plait.runtime.scope import CURRENT
 from plait.runtime.visit import Visit
 from plait.streams.tasks import close
 
@@ -14,36 +16,48 @@ from plait.streams.tasks import close
 class Reply:
     """A node's output. `await` gives it whole and `async for` in chunks, whichever the node makes. Use it once."""
 
-    __slots__ = ("_source", "_visit", "streams")
+    __slots__ = ("_guarded", "_source", "_used", "_visit", "streams")
 
-    def __init__(self, source: Any, visit: Visit) -> None:
+    def __init__(self, source: Any, visit: Visit, streams: bool) -> None:
         self._source, self._visit = source, visit
-        self.streams = hasattr(source, "__aiter__")
+        self._used = self._guarded = False
+        self.streams = streams
         """Whether it is made in chunks."""
         visit.own(self)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._whole().__await__()
-
-    async def _whole(self) -> Any:
+        if self._used:
+            raise _used_twice()
+        self._used = True
         if self.streams:
-            return body.join(self._visit, [chunk async for chunk in self], self._visit.form.output_type)
-        return await self._source
+            return self._joined().__await__()
+        self._visit.disown(self)  # whoever awaits it now sees it to its end
+        return self._source.__await__()  # type: ignore[no-any-return]
+
+    async def _joined(self) -> Any:
+        visit = self._visit
+        visit.own(self._source)
+        return await body.joined(visit, outgoing(visit, self._source, joined=True), visit.form.output_type)
 
     def __aiter__(self) -> AsyncIterator[Any]:
+        if self._used:
+            raise _used_twice()
+        self._used = True
+        visit = self._visit
         if not self.streams:
-            self._source, self.streams = self._one(self._source), True
-        self._visit.own(self._source)
+            return _one(self._source)
+        visit.own(self._source)
+        if self._guarded:
+            self._source = _guarded(visit, self._source)
+            visit.own(self._source)
         return aiter(self._source)  # type: ignore[no-any-return]
-
-    @staticmethod
-    async def _one(source: Awaitable[Any]) -> AsyncIterator[Any]:
-        yield await source
 
     async def aclose(self) -> None:
         """Stop the node now. Otherwise that happens when the middleware ends."""
+        self._visit.disown(self)
         if self.streams:
             await close(self._source)
+            self._visit.disown(self._source)
         elif hasattr(self._source, "close"):
             self._source.close()
 
@@ -72,8 +86,9 @@ class Provisional:
     are then kept from the next nodes until the middleware has finished.
     """
 
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: Visit, joined: bool = False) -> None:
         self._visit = visit
+        self._joined = joined
         self._held: list[Any] | None = None
         self._delivered = False
 
@@ -81,15 +96,14 @@ class Provisional:
     def begin(ctx: Context[Any, Any]) -> Provisional:
         visit = ctx._visit.origin
         own = visit.provisional or Provisional(visit)
-        if own._held is None and not (visit.streams and visit.is_live):
+        if own._held is None and (own._joined or not (visit.streams and visit.is_live)):
             own._held = []
         return own
 
     async def discard(self, error: BaseException | None = None) -> bool:
         """Void the attempt, which failed with `error` or was rejected. False means that it is too late for that."""
         visit = self._visit
-        has_read_a_stream = visit.form.by_name and any(each.streams for each in visit.form.signature.parameters)
-        if self._delivered or visit.paused or has_read_a_stream:
+        if self._delivered or visit.paused:
             return False
         if self._held:
             self._held.clear()
@@ -98,9 +112,12 @@ class Provisional:
         return True
 
 
-async def outgoing(visit: Visit, chunks: Any, *, shown: bool) -> AsyncIterator[Any]:
-    """Pass chunks on, except those that middleware may yet take back. `shown` ones go to `events()` at once."""
-    outer, own = visit.provisional, Provisional(visit)
+async def outgoing(visit: Visit, chunks: Any, *, shown: bool = False, joined: bool = False) -> AsyncIterator[Any]:
+    """Pass chunks on, except those that middleware may yet take back.
+
+    `shown` ones go to `events()` at once. Those that will be `joined` reach nobody early, so all can be taken back.
+    """
+    outer, own = visit.provisional, Provisional(visit, joined)
     watch = visit.scope.watch if shown else None
     visit.provisional = own
     try:
@@ -116,3 +133,30 @@ async def outgoing(visit: Visit, chunks: Any, *, shown: bool) -> AsyncIterator[A
         visit.provisional = outer
     for chunk in own._held or ():
         yield chunk
+
+
+async def _guarded(visit: Visit, source: Any) -> AsyncIterator[Any]:
+    """Chunks for middleware that may change them, or call other things between them, which is not the node's work."""
+    outside, chunks = CURRENT.get(), outgoing(visit, source)
+    try:
+        async for chunk in chunks:
+            inside = CURRENT.get()
+            CURRENT.set(outside)
+            try:
+                yield chunk
+            finally:
+                CURRENT.set(inside)
+    except GeneratorExit:
+        await close(source)
+        raise
+    finally:
+        await close(chunks)
+        CURRENT.set(outside)
+
+
+async def _one(source: Awaitable[Any]) -> AsyncIterator[Any]:
+    yield await source
+
+
+def _used_twice() -> UsageError:
+    return UsageError("a Reply can be awaited or iterated only once: keep its value, or call the endpoint again")

@@ -164,9 +164,11 @@ class Watch:
             listeners.append((selector, listener))
         return Watch(listeners, [*(watch.sinks if watch else ()), *([sink] if sink else ())])
 
-    async def started(self, visit: Visit, value: Any) -> None:
+    async def started(self, visit: Visit, value: Any, stand_in: object = None) -> None:
         self._close(visit, visit.failure, Absent.DISCARDED)
         node = visit.watched = self._describe(visit, visit.attempts)
+        if stand_in is not None:
+            node.attributes = getattr(stand_in, "attributes", {})
         shown = Absent.PRIVATE if visit.private_input else _shown(value)
         for listener in self._of(node.path, node.kind):
             listener.tell("on_start", node, shown)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
+from types import CoroutineType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from plait.errors import Path, UsageError
 from plait.graph.plan import Plan
-from plait.runtime import performing, threads
+from plait.runtime import attempts
 from plait.runtime.context import Context
-from plait.runtime.endpoints import Endpoint, Middleware, Reply, outgoing
-from plait.runtime.scope import CURRENT
+from plait.runtime.endpoints import Endpoint, Middleware, Reply
 from plait.runtime.selectors import Selector, assigned
-from plait.runtime.visit import PauseSignal, Visit
 
 Rules = Sequence[tuple[Selector, Middleware]]
 
@@ -56,72 +53,37 @@ def wiring_of(plan: Plan) -> Wiring | None:
 
 def _chain(middleware: Sequence[Middleware]) -> Endpoint:
     """The first is outermost."""
-    endpoint: Endpoint = _attempt
+    endpoint: Endpoint = attempts.attempt
     for each in reversed(middleware):
         if not callable(each):
             raise UsageError(f"middleware must be a function from an endpoint to an endpoint, not {each!r}")
-        may_see_voided_chunks = endpoint is not _attempt and not getattr(each, "transparent", False)
-        endpoint = _replying(each(_settled(endpoint) if may_see_voided_chunks else endpoint))
+        wrapper = each(endpoint if getattr(each, "transparent", False) else _guarding(endpoint))
+        if not callable(wrapper):
+            raise UsageError(f"the middleware {each!r} must return a function of (value, ctx), not {wrapper!r}")
+        endpoint = _replying(wrapper)
     return endpoint
 
 
 def _replying(wrapper: Callable[[Any, Context[Any, Any]], Any]) -> Endpoint:
     def endpoint(value: Any, ctx: Context[Any, Any]) -> Reply:
         made = wrapper(value, ctx)
+        if type(made) is CoroutineType:
+            return Reply(made, ctx._visit, False)
         if isinstance(made, Reply):
             return made
         if not hasattr(made, "__aiter__") and not hasattr(made, "__await__"):
             raise UsageError(f"the middleware {wrapper!r} must be `async def`, or return what the endpoint does")
-        return Reply(made, ctx._visit)
+        return Reply(made, ctx._visit, hasattr(made, "__aiter__"))
 
     return endpoint
 
 
-def _settled(inner: Endpoint) -> Endpoint:
+def _guarding(inner: Endpoint) -> Endpoint:
     """An endpoint that gives only those chunks that will not be taken back."""
 
     def endpoint(value: Any, ctx: Context[Any, Any]) -> Reply:
         reply = inner(value, ctx)
-        return Reply(outgoing(ctx._visit, reply, shown=False), ctx._visit) if reply.streams else reply
+        reply._guarded = True
+        return reply
 
     return endpoint
-
-
-def _attempt(value: Any, ctx: Context[Any, Any]) -> Reply:
-    visit = ctx._visit
-
-    async def plain() -> Any:
-        async with _attempting(visit) as attempt:
-            return await (await performing.start(visit, attempt, value))
-
-    async def streamed() -> AsyncIterator[Any]:
-        async with _attempting(visit) as attempt:
-            async for chunk in await performing.start(visit, attempt, value):
-                yield chunk
-
-    return Reply(streamed() if visit.form.gives_stream else plain(), visit)
-
-
-@asynccontextmanager
-async def _attempting(visit: Visit) -> AsyncIterator[Visit]:
-    """After a failure, the next attempt finds what was recorded. After a success that was rejected, it starts anew."""
-    if visit.paused:
-        raise PauseSignal
-    await threads.outwait(visit)
-    attempt = visit.piece(("attempt", "", visit.successes) if visit.successes else None)
-    attempt.base, attempt.form, attempt.after = visit, visit.form, visit.after
-    attempt._address = None if visit.successes else visit.address
-    outside = CURRENT.get()
-    CURRENT.set(attempt)
-    try:
-        try:
-            yield attempt
-        except BaseException as error:
-            visit.failure = None if isinstance(error, GeneratorExit) else error
-            await attempt.end(asyncio.CancelledError() if isinstance(error, GeneratorExit) else error)
-            raise
-        await attempt.end()
-        visit.successes += 1
-    finally:
-        visit.paused |= attempt.paused
-        CURRENT.set(outside)

@@ -1,0 +1,22 @@
+"""Middleware changes how a node runs, without touching the node. In a list, the first is outermost."""
+
+from plait.middleware.errors import CircuitOpenError, NodeTimeoutError, RejectedError
+from plait.middleware.failures import is_transient
+from plait.middleware.falling_back import fallback
+from plait.middleware.retrying import retry
+from plait.middleware.timing import timeout
+from plait.runtime.endpoints import Endpoint, Middleware, Provisional, Reply
+
+__all__ = [
+    "CircuitOpenError",
+    "Endpoint",
+    "Middleware",
+    "NodeTimeoutError",
+    "Provisional",
+    "RejectedError",
+    "Reply",
+    "fallback",
+    "is_transient",
+    "retry",
+    "timeout",
+]
