@@ -1,7 +1,10 @@
 """A tool's arguments: the schema that a model is shown, and the check of what it sends."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Protocol
@@ -13,9 +16,15 @@ from pydantic_core import from_json, to_jsonable_python
 from typing_extensions import TypedDict
 
 from plait.annotations import read_signature
+from plait.annotations.resolving import Scope
 from plait.errors import UsageError
 
 _FAULTS_SHOWN = 10
+_LENIENTLY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # so that `Context` may be imported for type checkers alone
+    from annotationlib import Format
+
+    _LENIENTLY["annotation_format"] = Format.FORWARDREF
 
 
 class ArgumentsError(ValueError):
@@ -41,10 +50,12 @@ class Arguments(Protocol):
 class TypedArguments:
     """Those of a Python function, checked and converted by pydantic."""
 
-    def __init__(self, name: str, fields: Mapping[str, Any], *, is_open: bool = False) -> None:
+    def __init__(self, name: str, fields: Mapping[str, Any], module: str = __name__, *, is_open: bool = False) -> None:
+        record: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+        record.__module__ = module  # where pydantic looks for the names in quoted types
         config = ConfigDict(extra="allow" if is_open else "forbid", allow_inf_nan=False)
         try:
-            adapter = TypeAdapter[Any](with_config(config)(TypedDict("Arguments", fields)))  # type: ignore[operator]
+            adapter = TypeAdapter[Any](with_config(config)(record))
             schema = adapter.json_schema(schema_generator=_Untitled)
         except PydanticUserError as error:
             raise UsageError(
@@ -72,14 +83,15 @@ class SchemaArguments:
 
     def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
         from jsonschema import Draft202012Validator
-        from jsonschema.validators import validator_for
+        from jsonschema.validators import extend, validator_for
         from referencing import Registry
 
         self.schema: Mapping[str, Any] = {"type": "object", "properties": {}, **schema}
         if self.schema["type"] != "object":
             raise UsageError(f"the parameters of the tool {name!r} must be the JSON schema of an object")
+        dialect = extend(validator_for(self.schema, Draft202012Validator), {"pattern": _pattern})
         # With an empty registry, a `$ref` to a URL is never fetched.
-        self._validator = validator_for(self.schema, Draft202012Validator)(self.schema, registry=Registry())
+        self._validator = dialect(self.schema, registry=Registry())
 
     def parse(self, text: str) -> dict[str, Any]:
         try:
@@ -103,28 +115,46 @@ def read_function(fn: Callable[..., Any], name: str) -> tuple[str, TypedArgument
     """A function's description and arguments, from its docstring and signature."""
     from docstring_parser import parse
 
-    signature, written = read_signature(fn), inspect.signature(fn).parameters
+    signature, written = read_signature(fn), inspect.signature(fn, **_LENIENTLY).parameters
     fixed: set[str] = set()  # what a partial has filled in is not the model's to change
     while isinstance(fn, partial):
         fixed, fn = fixed | fn.keywords.keys(), fn.func
     doc = parse(inspect.getdoc(fn) or "")
     described = {each.arg_name: each.description for each in doc.params}
+    owner = inspect.unwrap(getattr(fn, "__func__", fn))
     fields = {}
     for each in signature.parameters:
-        if each.name in fixed or each.name not in written:
-            continue
-        if each.streams:
-            raise UsageError(f"a model cannot send a stream as {each.name!r} of the tool {name!r}: take a list")
-        field = each.type
-        if description := described.get(each.name):
-            field = Annotated[field, Field(description=description)]
-        if not each.required:
-            default = written[each.name].default
-            field = Annotated[field, default if isinstance(default, FieldInfo) else Field(default=default)]
-        fields[each.name] = field
+        if each.name in written and each.name not in fixed:
+            try:
+                fields[each.name] = _field(written[each.name], described.get(each.name), owner)
+            except NameError as error:
+                raise UsageError(
+                    f"the type of {each.name!r} in the tool {name!r} is needed at run time, but {error}: import it"
+                ) from None
     sections = [f"{m.args[0].capitalize()}: {m.description}" for m in doc.meta if m.description and m not in doc.params]
     description = "\n\n".join([(doc.description or "").strip(), *sections]).strip()
-    return description, TypedArguments(name, fields, is_open=signature.var_keyword and not fixed)
+    module = getattr(owner, "__module__", None) or __name__
+    return description, TypedArguments(name, fields, module, is_open=signature.var_keyword and not fixed)
+
+
+def _field(parameter: inspect.Parameter, description: str | None, owner: Any) -> Any:
+    """A parameter's type as it was written, since a resolved one has lost the constraints in its `Annotated`."""
+    field = Any if parameter.annotation is parameter.empty else parameter.annotation
+    while isinstance(text := getattr(field, "__forward_arg__", field), str):
+        field = eval(text, {}, Scope(owner))  # type: ignore[arg-type]
+    if description:
+        field = Annotated[field, Field(description=description)]
+    if (default := parameter.default) is not parameter.empty:
+        field = Annotated[field, default if isinstance(default, FieldInfo) else Field(default=default)]
+    return field
+
+
+def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Any]:
+    """A schema's patterns are JavaScript's. One that Python cannot read is left to whoever runs the tool."""
+    from jsonschema import Draft202012Validator
+
+    with suppress(re.error):
+        yield from Draft202012Validator.VALIDATORS["pattern"](validator, pattern, instance, schema)
 
 
 class _Untitled(GenerateJsonSchema):
