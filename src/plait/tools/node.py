@@ -69,10 +69,11 @@ class ToolsNode(Component[Message, list[Message]]):
         if not self._is_complete:
             await self.specs()
         if self._in_order:
-            return [(await ctx.map(self._answer, [call]))[0] for call in calls]
-        return await ctx.map(self._answer, calls, limit=self._limit)
+            return [(await ctx.map(self.answer, [call]))[0] for call in calls]
+        return await ctx.map(self.answer, calls, limit=self._limit)
 
-    async def _answer(self, call: ToolCall, ctx: Context) -> Message:
+    async def answer(self, call: ToolCall, ctx: Context) -> Message:
+        """The result of one call. A subclass may refuse a call here, or take note of its result."""
         if (called := self._tools.get(call.name)) is None:
             return refusal(call, f"There is no tool {call.name!r:.80}: {suggest(call.name[:80], self._tools)}")
         try:
