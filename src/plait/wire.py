@@ -113,7 +113,7 @@ class Parser:
 def _alias(annotation: Any) -> Any:
     from typing_extensions import TypeAliasType
 
-    return TypeAliasType("Value", annotation)  # type: ignore[misc]
+    return TypeAliasType("Value", annotation)
 
 
 @contextmanager

@@ -1,0 +1,222 @@
+"""The runs that one server drives: starting them, picking up those of dead servers, and stopping them to shut down."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from starlette.exceptions import HTTPException
+
+from plait.callbacks import Absent
+from plait.errors import (
+    CodecError,
+    Paused,
+    ResumeError,
+    RunBusyError,
+    RunCancelledError,
+    StoreError,
+    UnknownRunError,
+    UsageError,
+)
+from plait.events import NodeEnd, NodeStart, Result
+from plait.graph.definition import START
+from plait.journal.store import RunInfo
+from plait.runtime.call import Settings
+from plait.runtime.resume import Resume
+from plait.runtime.runnable import Runnable
+from plait.serve.faults import logger
+from plait.serve.ids import is_served
+from plait.serve.job import Job
+from plait.serve.outcome import UNKNOWN, Outcome
+from plait.streams.tasks import stop
+from plait.wire import MAX_BYTES, InputError, jsonable, stored_value
+
+Mode = Literal["wait", "stream", "background"]
+"""How a request is answered: when the run has stopped, with events as it goes, or as soon as it has begun."""
+
+_SWEEP_S = 2.0
+_ALL = 2**31
+
+
+class Limits(NamedTuple):
+    """What one server process takes on."""
+
+    runs: int = 2000
+    """How many runs it drives or follows at once. Past that, a request gets 429."""
+    body: int = MAX_BYTES
+    """The bytes in a request. Past that, it gets 413."""
+    timeout: float | None = None
+    """The seconds after which a run fails, counted from its start or its last resume."""
+    grace: float = 20.0
+    """The seconds that running nodes get to finish when the server shuts down."""
+
+
+class Runner:
+    def __init__(self, runnable: Runnable[Any, Any], limits: Limits, cancel_on_disconnect: bool) -> None:
+        self.runnable, self.limits = runnable, limits
+        self.graph = runnable.describe()
+        self.has_store = runnable.store is not None
+        self.closing = False
+        self._keeps_going = self.has_store and not cancel_on_disconnect
+        self._driven: dict[str, Job] = {}
+        self._followers: set[Job] = set()
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def check_room(self) -> None:
+        if self.closing:
+            raise HTTPException(503, "the server is shutting down; try again")
+        if len(self._driven) + len(self._followers) >= self.limits.runs:
+            raise HTTPException(429, f"the server is at its limit of {self.limits.runs} runs at once; try again")
+
+    def start(self, given: Any, run_id: str, conversation: str | None, mode: Mode, *, events: bool = False) -> Job:
+        """Drive a run from an input or a `Resume`. With `events`, its stream has all that happens inside."""
+        self.check_room()
+        if run_id in self._driven:
+            raise RunBusyError(f"run {run_id!r} is being driven by another caller")
+        call = self._watch if events or mode == "background" else self._stream if mode == "stream" else self._invoke
+        outlives_request = self._keeps_going or mode == "background"
+        job = Job(run_id, conversation, partial(self._drive, call, given), outlives_request=outlives_request)
+        job.has_reader, self._driven[run_id] = mode == "stream", job
+        job.task.add_done_callback(partial(self._forget, job))
+        return job
+
+    def follow(self, run_id: str, conversation: str | None) -> Job:
+        """Wait until a run stops, whichever process drives it."""
+        self.check_room()
+        self._followers.add(job := Job(run_id, conversation, self._poll, outlives_request=False))
+        job.task.add_done_callback(partial(self._forget, job))
+        return job
+
+    async def find(self, run_id: str) -> RunInfo:
+        """A run of this graph. The store may hold those of others."""
+        with suppress(UsageError):  # from an id that no run can have
+            if (info := await self.runnable.runs.info(run_id)).graph == self.graph.name:
+                return info
+        raise UnknownRunError(f"there is no run {run_id!r}")
+
+    async def knows(self, run_id: str) -> bool:
+        with suppress(UnknownRunError):
+            return run_id in self._driven or bool(await self.find(run_id))
+        return False
+
+    async def outcome(self, info: RunInfo) -> Outcome:
+        if info.status in ("running", "queued"):
+            return Outcome(info.run_id, info.conversation, info.status)
+        run = await self.runnable.runs.inspect(info.run_id)
+        output = UNKNOWN if run.output is None else stored_value(run.output)
+        cause = run.failure.kind if run.failure else ""
+        return Outcome(info.run_id, info.conversation, run.info.status, output, run.interrupts, cause)
+
+    def open(self) -> None:
+        """Start looking for runs to pick up, unless that has been done."""
+        if self.has_store and not self.closing and (self._sweeper is None or self._sweeper.done()):
+            self._sweeper = asyncio.create_task(self._sweep(), context=Context())
+
+    async def close(self) -> None:
+        """Take no more runs. Stored ones stop at a safe point and are queued for the next server."""
+        self.closing = True
+        await stop([self._sweeper] if self._sweeper else [])
+        jobs = [*self._driven.values(), *self._followers]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.limits.grace + (5 if self.has_store else 0)):
+                await asyncio.gather(*map(self._wind_down, jobs))
+        await stop([job.task for job in jobs])
+
+    async def _wind_down(self, job: Job) -> None:
+        if self.has_store and job not in self._followers:
+            while not job.task.done():
+                with suppress(UnknownRunError, StoreError):  # it may be just about to begin
+                    if await self.runnable.runs.pause(job.run_id, grace=self.limits.grace, requeue=True):
+                        break
+                await asyncio.wait([job.task], timeout=0.05)
+        await asyncio.wait([job.task])
+
+    def _forget(self, job: Job, task: asyncio.Task[Outcome]) -> None:
+        if self._driven.get(job.run_id) is job:
+            del self._driven[job.run_id]
+        self._followers.discard(job)
+        job.news.set()
+        if not task.cancelled():
+            task.exception()  # a refusal is for the request, which may have gone
+
+    async def _drive(self, call: Callable[..., Coroutine[Any, Any, Any]], given: Any, job: Job) -> Outcome:
+        settings = Settings(run_id=job.run_id, timeout=self.limits.timeout)
+        if not isinstance(given, Resume):
+            settings["conversation"] = job.conversation
+        try:
+            return job.outcome("done", await call(job, given, settings))
+        except Paused as pause:
+            return job.outcome("paused", interrupts=pause.interrupts) if pause.interrupts else job.outcome("queued")
+        except RunCancelledError:
+            return job.outcome("cancelled")
+        except (ResumeError, StoreError):
+            raise
+        except Exception as error:
+            if isinstance(error, CodecError) and error.path == (START,):
+                raise InputError("input", f"cannot be stored: {error}") from None
+            logger.exception("run %s failed", job.run_id)
+            return job.outcome("failed", cause=type(error).__name__)
+
+    async def _invoke(self, job: Job, given: Any, settings: Settings) -> Any:
+        return await self.runnable.invoke(given, **settings)
+
+    async def _stream(self, job: Job, given: Any, settings: Settings) -> Any:
+        async with self.runnable.stream(given, **settings) as chunks:
+            async for chunk in chunks:
+                await job.send("chunk", jsonable(chunk))
+        # Chunks need not add up to the output: a live node sends some in every lap.
+        return (await self.outcome(await self.find(job.run_id))).output if self.has_store else UNKNOWN
+
+    async def _watch(self, job: Job, given: Any, settings: Settings) -> Any:
+        """The first event says that the run has been accepted, which a plain call would not."""
+        is_private = True
+        async with self.runnable.events(given, only=None if job.has_reader else NodeStart, **settings) as events:
+            async for event in events:
+                job.news.set()
+                if isinstance(event, NodeEnd) and not event.path:
+                    is_private = event.output is Absent.PRIVATE
+                if job.has_reader and not (is_private and isinstance(event, Result)):
+                    await job.send(event.type, event.to_dict())
+        return UNKNOWN
+
+    async def _poll(self, job: Job) -> Outcome:
+        pause = 0.02
+        while not self.closing:
+            if job.run_id not in self._driven:
+                outcome = await self.outcome(await self.find(job.run_id))
+                if outcome.status not in ("running", "queued"):
+                    return outcome
+            await asyncio.sleep(pause := min(pause * 1.5, 0.5))
+        return job.outcome("running")
+
+    async def _sweep(self) -> None:
+        refused: set[tuple[str, int]] = set()
+        while True:
+            try:
+                for status in ("running", "queued"):
+                    for info in reversed(
+                        await self.runnable.runs.list(status=status, graph=self.graph.name, limit=_ALL)
+                    ):
+                        if not info.owned and is_served("run", info.run_id):
+                            self._pick_up(info, refused)
+            except StoreError as error:
+                logger.warning("cannot look for runs to pick up: %s", error)
+            await asyncio.sleep(_SWEEP_S)
+
+    def _pick_up(self, info: RunInfo, refused: set[tuple[str, int]]) -> None:
+        def note(task: asyncio.Task[Outcome]) -> None:
+            error = None if task.cancelled() else task.exception()
+            if isinstance(error, ResumeError) and not isinstance(error, RunBusyError):
+                refused.add((info.run_id, info.version))
+                logger.warning("cannot pick up run %s: %s", info.run_id, error)
+
+        if (info.run_id, info.version) not in refused:
+            with suppress(HTTPException, RunBusyError):  # the next sweep tries again
+                job = self.start(
+                    Resume(info.run_id, version=info.version), info.run_id, info.conversation, "background"
+                )
+                job.task.add_done_callback(note)
