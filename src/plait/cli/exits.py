@@ -1,0 +1,68 @@
+"""How the command ends: its exit codes, and the one line that it prints for an error."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+from enum import IntEnum
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from plait.errors import CompileError, MissingExtraError, NodeRunError, PlaitError, ResumeError, UsageError
+
+_GRACE_S = 3
+_PASSWORD = re.compile(r"(?P<user>://[^:/\s]*:).*(?=@)|(?P<key>password\s*=\s*).*", re.IGNORECASE)
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    MISUSED = 2
+    PAUSED = 3
+    INTERRUPTED = 130
+
+
+def leave(code: Exit) -> NoReturn:
+    """Python would wait without end for a `def` node that was cancelled and is still running."""
+    if code in (Exit.INTERRUPTED, Exit.FAILED):
+        last_resort = threading.Timer(_GRACE_S, os._exit, [code])
+        last_resort.daemon = True
+        last_resort.start()
+    sys.exit(int(code))
+
+
+def exit_for(error: BaseException) -> Exit:
+    is_misuse = isinstance(error, UsageError | ResumeError | CompileError | MissingExtraError)
+    return Exit.MISUSED if is_misuse else Exit.FAILED
+
+
+def report(error: Exception) -> None:
+    from traceback import format_exception
+
+    from plait.draw.text import one_line, printable
+
+    kind = "" if isinstance(error, PlaitError) else f"{type(error).__name__}: "
+    place = raised_at(error.__cause__) if isinstance(error, NodeRunError) else ""
+    message = without_password(f"Error: {kind}{error}{place}")
+    if click.get_current_context().meta.get("traceback"):
+        print(printable(without_password("".join(format_exception(error)))), file=sys.stderr)
+    print(printable(message) if isinstance(error, CompileError) else one_line(message, 2000), file=sys.stderr)
+
+
+def raised_at(error: BaseException | None) -> str:
+    """The innermost line of the user's own code that an exception passed, as a remark."""
+    from traceback import extract_tb
+
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    frames = [each for each in extract_tb(error.__traceback__ if error else None) if each.filename]
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
+
+
+def without_password(text: str) -> str:
+    """A store's URL that was typed in the wrong place comes back in the message that says so."""
+    return _PASSWORD.sub(r"\g<user>\g<key>***", text)

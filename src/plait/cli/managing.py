@@ -1,0 +1,162 @@
+"""The verbs that read and manage stored runs. They need a target only to find its store and its classes."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import wraps
+from textwrap import indent
+from typing import Any, TextIO
+
+from plait.cli.asking import show_interrupt
+from plait.cli.screen import as_text
+from plait.cli.targets import load, store_for
+from plait.draw.text import one_line, show_seconds
+from plait.errors import ResumeError, UsageError
+from plait.graph.definition import START
+from plait.runtime.runs import RunDetails, Runs, Step, Stored
+from plait.wire import details_data, info_data, step_data, stored_data
+
+_WIDTH = 80
+
+
+class Results:
+    """Standard output, for a person or with `--json` for a program."""
+
+    def __init__(self, out: TextIO, as_json: bool) -> None:
+        self.out, self.as_json = out, as_json
+
+    def write(self, data: Callable[[], Any], lines: Iterator[str] | Sequence[str]) -> None:
+        self.out.writelines(f"{line}\n" for line in ([json.dumps(data())] if self.as_json else lines))
+
+    def confirm(self, run_id: str, verb: str, sentence: str) -> None:
+        self.write(lambda: {"run_id": run_id, verb: True}, [one_line(f"Run {run_id} {sentence}.")])
+
+
+def _on_store(verb: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    @wraps(verb)
+    def call(out: TextIO, target: str | None, store: str | None, as_json: bool, **options: Any) -> None:
+        async def perform() -> None:
+            await verb(Runs(found, app), Results(out, as_json), **options)
+
+        app = None if target is None else load(target)
+        with store_for(app, store, may_create=False) as found:
+            asyncio.run(perform())
+
+    return call
+
+
+@_on_store
+async def runs(stored: Runs, results: Results, limit: int, **filters: Any) -> None:
+    found = [info_data(info) for info in await stored.list(limit=limit + 1, **filters)]
+    columns = {"RUN": "run_id", "GRAPH": "graph", "STATUS": "status", "UPDATED": "updated"}
+    columns |= {"CONVERSATION": "conversation"} if any(each["conversation"] for each in found) else {}
+    shown = [each | {"updated": _local(each["updated"])} for each in found[:limit]]
+    rows = [[each[key] or "" for key in columns.values()] for each in shown]
+    results.write(lambda: found[:limit], _table([[*columns], *rows]) if rows else [])
+    if not found:
+        print("There are no runs.", file=sys.stderr)
+    elif len(found) > limit:
+        print(one_line(f"There are more: pass --after {found[limit - 1]['run_id']}"), file=sys.stderr)
+
+
+@_on_store
+async def show(stored: Runs, results: Results, run_id: str, step: int | None) -> None:
+    details = await stored.inspect(run_id)
+    if step is None:
+        results.write(lambda: details_data(details), _run_lines(details))
+    elif step > len(details.steps):
+        raise UsageError(f"run {run_id!r} has no step {step}: it has {len(details.steps)}")
+    else:
+        results.write(lambda: step_data(details.steps[step - 1]), _step_lines(details.steps[step - 1]))
+
+
+@_on_store
+async def pause(stored: Runs, results: Results, run_id: str, grace: float | None) -> None:
+    if not await stored.pause(run_id, grace=grace):
+        raise await _not_running(stored, run_id)
+    results.confirm(run_id, "pausing", "has been asked to pause")
+
+
+@_on_store
+async def cancel(stored: Runs, results: Results, run_id: str) -> None:
+    if not await stored.cancel(run_id):
+        raise await _not_running(stored, run_id)
+    results.confirm(run_id, "cancelled", "is cancelled")
+
+
+@_on_store
+async def fork(stored: Runs, results: Results, run_id: str, step: int, new_id: str | None) -> None:
+    made = await stored.fork(run_id, step, new_id=new_id)
+    results.write(lambda: {"run_id": made, "status": "queued"}, [one_line(made)])
+    print("The new run is queued, and plait resume starts it.", file=sys.stderr)
+
+
+@_on_store
+async def prune(stored: Runs, results: Results, run_id: str) -> None:
+    await stored.prune(run_id)
+    results.confirm(run_id, "pruned", "is pruned")
+
+
+@_on_store
+async def delete(stored: Runs, results: Results, run_id: str) -> None:
+    await stored.delete(run_id)
+    results.confirm(run_id, "deleted", "is deleted")
+
+
+async def _not_running(stored: Runs, run_id: str) -> ResumeError:
+    return ResumeError(f"run {run_id!r} is not running: its status is {info_data(await stored.info(run_id))['status']}")
+
+
+def _run_lines(details: RunDetails) -> Iterator[str]:
+    info = info_data(details.info)
+    facts = {"Run": info["run_id"], "Graph": info["graph"], "Conversation": info["conversation"]}
+    facts |= {"Status": info["status"], "Created": _local(info["created"]), "Updated": _local(info["updated"])}
+    yield from _table([[f"{name}:", fact] for name, fact in facts.items() if fact])
+    yield from _values({"Input": details.input})
+    if details.steps:
+        rows = [
+            [str(step.number), _place(step), show_seconds(step.seconds), one_line(_text(step.output), _WIDTH)]
+            for step in details.steps
+        ]
+        yield ""
+        yield from _table([["STEP", "NODE", "TIME", "OUTPUT"], *rows])
+    yield from _values({"State": details.state, "Output": details.output})
+    for interrupt in details.interrupts:
+        yield f"\n{show_interrupt(interrupt)}"
+    if failure := details.failure:
+        yield "\n" + one_line(f"Stopped by {failure.kind}: {failure.message}".removesuffix(": "))
+
+
+def _step_lines(step: Step) -> Iterator[str]:
+    yield one_line(f"Step {step.number}: {_place(step)}, {show_seconds(step.seconds)}")
+    inputs = {f"From {'START' if name == START else name}": value for name, value in step.inputs.items()}
+    yield from _values({**inputs, "Output": step.output, "State": step.state})
+
+
+def _place(step: Step) -> str:
+    path = "/".join(step.path)
+    return path if step.kind == "node" else f"{path} ({f'{step.kind} {step.name}'.strip()})"
+
+
+def _values(values: Mapping[str, Stored | None]) -> Iterator[str]:
+    for title, value in values.items():
+        if value is not None:
+            yield f"\n{one_line(title)}:\n{indent(_text(value, indent=2), '    ')}"
+
+
+def _text(value: Stored, indent: int | None = None) -> str:
+    return "(private)" if value.private else "(pruned)" if value.pruned else as_text(stored_data(value), indent=indent)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDTH) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _local(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"
