@@ -76,7 +76,7 @@ def langgraph(fn: Callable[..., Any], arguments: dict[str, Any], count: int) -> 
     from langgraph.graph import START, StateGraph
     from langgraph.prebuilt import ToolNode
 
-    graph: Any = StateGraph(list)  # type: ignore[type-var]
+    graph: Any = StateGraph(list)
     app = graph.add_node("tools", ToolNode([fn])).add_edge(START, "tools").compile()
     reply = AIMessage("", tool_calls=[{"id": str(n), "name": fn.__name__, "args": arguments} for n in range(count)])
 

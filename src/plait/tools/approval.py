@@ -139,9 +139,9 @@ class Permit:
         return await self.ctx.once(self._name(f"end {entry}"), end)
 
     def _name(self, step: str) -> str:
-        # Middleware may try again with other arguments, which need an approval of their own.
+        # Middleware may try again with other arguments, or after rejecting a result. Either needs a new approval.
         digest = blake2b(ascii(self.call.arguments).encode(), digest_size=16).hexdigest()
-        return f"approval {digest} {step}"
+        return f"approval {digest} {self.ctx._visit.origin.successes} {step}"
 
 
 def _is_stop(error: BaseException | None) -> bool:

@@ -20,6 +20,12 @@ from plait.annotations.resolving import Scope
 from plait.errors import UsageError
 
 _FAULTS_SHOWN = 10
+_PARAMETER_SECTIONS = re.compile(
+    r"""^(Args|Arguments|Parameters|Params):(\n[ ].*|\n$)*\n?   # Google
+      | ^:(param|type)[ ].*(\n[ ].*)*\n?                        # Sphinx
+      | ^Parameters\n-+(\n(?!.+\n-+$).*)*\n?                    # NumPy""",
+    re.MULTILINE | re.VERBOSE,
+)
 _LENIENTLY: dict[str, Any] = {}
 if sys.version_info >= (3, 14):  # so that `Context` may be imported for type checkers alone
     from annotationlib import Format
@@ -89,7 +95,7 @@ class SchemaArguments:
         self.schema: Mapping[str, Any] = {"type": "object", "properties": {}, **schema}
         if self.schema["type"] != "object":
             raise UsageError(f"the parameters of the tool {name!r} must be the JSON schema of an object")
-        dialect = extend(validator_for(self.schema, Draft202012Validator), {"pattern": _pattern})
+        dialect = extend(validator_for(self.schema, Draft202012Validator), {"pattern": _pattern})  # type: ignore[no-untyped-call]
         # With an empty registry, a `$ref` to a URL is never fetched.
         self._validator = dialect(self.schema, registry=Registry())
 
@@ -119,8 +125,8 @@ def read_function(fn: Callable[..., Any], name: str) -> tuple[str, TypedArgument
     fixed: set[str] = set()  # what a partial has filled in is not the model's to change
     while isinstance(fn, partial):
         fixed, fn = fixed | fn.keywords.keys(), fn.func
-    doc = parse(inspect.getdoc(fn) or "")
-    described = {each.arg_name: each.description for each in doc.params}
+    doc = inspect.getdoc(fn) or ""
+    described = {each.arg_name: each.description for each in parse(doc).params}
     owner = inspect.unwrap(getattr(fn, "__func__", fn))
     fields = {}
     for each in signature.parameters:
@@ -131,8 +137,8 @@ def read_function(fn: Callable[..., Any], name: str) -> tuple[str, TypedArgument
                 raise UsageError(
                     f"the type of {each.name!r} in the tool {name!r} is needed at run time, but {error}: import it"
                 ) from None
-    sections = [f"{m.args[0].capitalize()}: {m.description}" for m in doc.meta if m.description and m not in doc.params]
-    description = "\n\n".join([(doc.description or "").strip(), *sections]).strip()
+    # The parser's own description leaves out sections that it does not know, such as a warning.
+    description = _PARAMETER_SECTIONS.sub("", doc).strip() if described else doc
     module = getattr(owner, "__module__", None) or __name__
     return description, TypedArguments(name, fields, module, is_open=signature.var_keyword and not fixed)
 

@@ -1,7 +1,7 @@
 """`Tool`: the way of one call, from the model's arguments through approval and the function to its result."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar
@@ -11,6 +11,7 @@ from plait.graph.forms import Form
 from plait.messages import Message, ToolCall
 from plait.models import ToolSpec
 from plait.runtime import Component, Context, body
+from plait.runtime.call import unobserved_caller
 from plait.streams import concat
 from plait.tools.approval import Permit, Predicate
 from plait.tools.arguments import Arguments, ArgumentsError
@@ -54,6 +55,7 @@ class Tool(Component[ToolCall, Message], Generic[P, R]):
         self._form = form = Form(fn, by_name=True)
         signature = form.signature
         self._takes_keywords = form.native and not signature.context and all(p.keyword for p in signature.parameters)
+        self._is_plain = not signature.context and not signature.streams and self._approval is False
         self.stored_types = (signature.returns, *(each.type for each in signature.parameters))
 
     def _check_options(self) -> None:
@@ -69,6 +71,16 @@ class Tool(Component[ToolCall, Message], Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
+
+    def _invoke_in(self, item: Context, call: ToolCall) -> Awaitable[Message]:
+        """`invoke`, from a `map` item that does nothing else.
+
+        If nothing records, watches or wraps the call, that item can stand for the tool, which halves the cost.
+        """
+        if self._is_plain and not self._bound and (visit := unobserved_caller()) is item._visit:
+            visit._path = (*visit.path, self.name)
+            return self.run(call, item)
+        return self.invoke(call)
 
     async def run(self, call: ToolCall, ctx: Context) -> Message:
         try:

@@ -77,14 +77,14 @@ class ToolsNode(Component[Message, list[Message]]):
         if (called := self._tools.get(call.name)) is None:
             return refusal(call, f"There is no tool {call.name!r:.80}: {suggest(call.name[:80], self._tools)}")
         try:
-            message = await called.invoke(call)
+            message = await called._invoke_in(ctx, call)
         except Exception as error:
             if isinstance(error, StoreError | CodecError) and error.run_id == ctx.run_id:
                 raise  # the run itself cannot be recorded, which no model can put right
             message = failure(call, error)
         if type(message) is not Message or message.call_id != call.id or message.name != call.name:
             message = result(call, message)  # middleware, such as a cache, has answered in the tool's place
-        return cut(message, self._max_chars)
+        return message if len(message.text) <= self._max_chars else cut(message, self._max_chars)
 
 
 def _declared(source: Any) -> Tool[..., Any] | Toolset:

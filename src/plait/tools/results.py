@@ -19,6 +19,8 @@ class ToolTimeoutError(ToolError, TimeoutError):
 
 def result(call: ToolCall, value: Any, end: str = "") -> Message:
     """Text and media stay as they are. Anything else becomes JSON, followed by `end`."""
+    if type(value) is str or type(value) is int:
+        return Message.tool(call.id, value if type(value) is str else f"{value}{end}", name=call.name)
     if isinstance(value, Message):
         parts = tuple(part for part in value.parts if isinstance(part, str | Media))
         return Message("tool", parts, None, value.usage, None, call.id, call.name, value.is_error)
@@ -28,8 +30,6 @@ def result(call: ToolCall, value: Any, end: str = "") -> Message:
 
 
 def _part(value: Any, end: str) -> str | Media:
-    if type(value) is int:
-        return f"{value}{end}"
     if isinstance(value, (str, Media)):
         return value
     if isinstance(value, bytes):
@@ -53,7 +53,5 @@ def failure(call: ToolCall, error: BaseException) -> Message:
 def cut(message: Message, limit: int) -> Message:
     """The message with its first `limit` characters of text, and all of its media."""
     text = message.text
-    if len(text) <= limit:
-        return message
     kept = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
     return replace(message, parts=(kept, *(part for part in message.parts if not isinstance(part, str))))

@@ -10,12 +10,13 @@ import math
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 import anyio
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
 
+from plait.runtime.scope import CURRENT
 from plait.tools.mcp.transports import Http, Stdio
 from plait.tools.results import ToolError
 
@@ -36,10 +37,12 @@ class Session:
 
     async def ask(self, request: Callable[[Client], Awaitable[T]]) -> T:
         """Run a request on the session's loop. Cancelling this cancels it on the server too."""
+        # The SDK keeps a request's context for tracing, and through it would keep the caller's whole run alive.
+        (context := copy_context()).run(CURRENT.set, None)
         with self._lock:
             if self._host is None or not self._host.is_alive():  # no thread survives a fork
                 self._host = _Host(self)
-            future = asyncio.run_coroutine_threadsafe(self._host.ask(request), self._host.loop)
+            future = context.run(asyncio.run_coroutine_threadsafe, self._host.ask(request), self._host.loop)
         return await asyncio.wrap_future(future)
 
     def stop(self) -> threading.Thread | None:
@@ -121,7 +124,6 @@ class _Connection:
         self.failure: BaseException | None = None
         self.is_retired = False
         self.requests = 0
-        # In a context of its own, so that it keeps nothing of the first caller's run alive.
         self.task = asyncio.create_task(self._hold(), context=Context())
 
     async def _hold(self) -> None:

@@ -1,7 +1,6 @@
 """`MCPTools`: a server's tools as Plait's, and its results as tool messages."""
 
 import asyncio
-import os
 import re
 import weakref
 from base64 import b64decode
@@ -40,7 +39,7 @@ class MCPTools:
 
     def __init__(
         self,
-        server: str | Sequence[str | os.PathLike[str]],
+        server: str | Sequence[str | Path],
         *,
         include: Collection[str] | None = None,
         exclude: Collection[str] = (),

@@ -1,6 +1,5 @@
 """The two ways to reach an MCP server."""
 
-import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -23,10 +22,8 @@ class Stdio:
 
     hint = "What it wrote to stderr may say why."
 
-    def __init__(
-        self, command: Sequence[str | os.PathLike[str]], env: Mapping[str, str] | None, cwd: str | Path | None
-    ) -> None:
-        program, *args = map(os.fspath, command)
+    def __init__(self, command: Sequence[str | Path], env: Mapping[str, str] | None, cwd: str | Path | None) -> None:
+        program, *args = map(str, command)
         self.label = Path(program).name
         self._parameters = StdioServerParameters(command=program, args=args, env=dict(env or {}), cwd=cwd)
 
