@@ -21,7 +21,7 @@ def chat(out: TextIO, conversation: str | None, **options: Any) -> Exit:
     if fit(str, input_type(app)) is Fit.NO:
         raise UsageError(f"{options['target']} takes {show_type(input_type(app))}, not text; use plait run")
     conversation = new_id() if conversation is None else conversation
-    with driver_for(app, out, detail="tools", **options) as driver:
+    with driver_for(app, out, is_chat=True, **options) as driver:
         print(one_line(f"To come back to this chat, pass --conversation {conversation}"), file=sys.stderr)
         for line in _typed(driver.screen) if driver.may_ask else _piped():
             code = driver.drive(line, new_id(), conversation) if line.strip() else Exit.DONE

@@ -15,7 +15,7 @@ from typing import Any, Literal, TextIO, Unpack
 from plait.cli.asking import ask, show_interrupt
 from plait.cli.exits import Exit, exit_for, report
 from plait.cli.reading import read_answers, read_edit, read_input
-from plait.cli.screen import Detail, Screen
+from plait.cli.screen import Screen
 from plait.cli.targets import App, load, stored
 from plait.draw.text import one_line
 from plait.errors import Paused, PlaitError, UsageError
@@ -41,13 +41,14 @@ class Driver:
         no_input: bool = False,
         as_json: bool = False,
         events: bool = False,
-        detail: Detail = "nodes",
+        is_chat: bool = False,
     ) -> None:
         if as_json and events:
             raise UsageError("choose either --json or --events")
         self.app, self.runner, self.target, self.store = app, runner, target, store
         self.form: Literal["json", "events", "text"] = "json" if as_json else "events" if events else "text"
-        self.screen = Screen(out, "nothing" if quiet or self.form != "text" else detail)
+        self.screen = Screen(out, "nothing" if quiet or self.form != "text" else "tools" if is_chat else "nodes")
+        self.is_chat = is_chat
         self.limits = Settings(timeout=timeout, max_steps=max_steps)
         self.may_ask = self.form == "text" and not no_input and sys.stdin.isatty()
 
@@ -96,7 +97,9 @@ class Driver:
     def _stopped(self, code: Exit, run_id: str, error: Exception | None) -> Exit:
         if code is Exit.MISUSED:
             return code
-        if self._is_stored(run_id):
+        if self.is_chat and self.may_ask:
+            print("Stopped.", file=sys.stderr)
+        elif self._is_stored(run_id):
             self._say_how_to_resume(run_id, "has failed" if error else "was interrupted", [])
         if error is None:
             return self._end(code, run_id, "cancelled")

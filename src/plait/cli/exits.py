@@ -14,7 +14,7 @@ import click
 
 from plait.errors import CompileError, MissingExtraError, NodeRunError, PlaitError, ResumeError, UsageError
 
-_GRACE_S = 3
+_GRACE_S = 2
 _PASSWORD = re.compile(r"(?P<user>://[^:/\s]*:).*(?=@)|(?P<key>password\s*=\s*).*", re.IGNORECASE)
 
 
@@ -27,12 +27,21 @@ class Exit(IntEnum):
 
 
 def leave(code: Exit) -> NoReturn:
-    """Python would wait without end for a `def` node that was cancelled and is still running."""
     if code in (Exit.INTERRUPTED, Exit.FAILED):
-        last_resort = threading.Timer(_GRACE_S, os._exit, [code])
+        last_resort = threading.Timer(_GRACE_S, _abandon_threads, [code])
         last_resort.daemon = True
         last_resort.start()
     sys.exit(int(code))
+
+
+def _abandon_threads(code: Exit) -> None:
+    """Python would wait without end for a `def` node that was cancelled and is still running."""
+    from traceback import walk_stack
+
+    from plait.runtime.threads import guarded
+
+    if any(frame.f_code is guarded.__code__ for top in sys._current_frames().values() for frame, _ in walk_stack(top)):
+        os._exit(code)
 
 
 def exit_for(error: BaseException) -> Exit:

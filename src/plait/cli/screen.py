@@ -54,8 +54,7 @@ class Screen(Progress):
     def _progress(self) -> Iterator[list[Callback]]:
         tree = None
         # What is piped on may come back to the terminal, in the middle of the tree.
-        is_piped = not self._is_terminal and stat.S_ISFIFO(os.fstat(self.out.fileno()).st_mode)
-        if self._detail == "nodes" and sys.stderr.isatty() and not is_piped:
+        if self._detail == "nodes" and sys.stderr.isatty() and not stat.S_ISFIFO(os.fstat(self.out.fileno()).st_mode):
             with suppress(MissingExtraError):
                 from plait.draw import LiveTree
 

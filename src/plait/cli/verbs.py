@@ -81,7 +81,11 @@ def _remember(ctx: click.Context, parameter: click.Parameter, value: bool) -> No
     ctx.meta["traceback"] = value
 
 
-_SECONDS = click.FloatRange(0, 10**9)
+def _seconds(text: str) -> float:
+    if not 0 <= (seconds := float(text)) < 10**9:
+        raise ValueError(f"{text} is no number of seconds.")
+    return seconds
+
 
 _target = click.argument("target")
 _run_id = click.argument("run_id", metavar="RUN")
@@ -98,7 +102,7 @@ _traceback = click.option(
     "--traceback", is_flag=True, expose_value=False, callback=_remember, help="Show an error's traceback."
 )
 _limits = _together(
-    click.option("--timeout", metavar="SECONDS", type=_SECONDS, help="Fail after this long."),
+    click.option("--timeout", metavar="SECONDS", type=_seconds, help="Fail after this long."),
     click.option("--max-steps", metavar="N", type=click.IntRange(1), help="Fail after this many laps or supersteps."),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
 )
@@ -170,6 +174,20 @@ def chat(**options: Any) -> None:
 
 @main.command()
 @_target
+@click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Any other needs a token.")
+@click.option("--port", metavar="N", type=click.IntRange(0, 65535), default=8000, help="0 is any. [default: 8000]")
+@click.option("--token", metavar="TEXT", envvar="PLAIT_TOKEN", show_envvar=True, help="What every request must send.")
+@click.option("--cancel-on-disconnect", is_flag=True, help="Cancel a run when its client goes away.")
+@_store
+@_no_store
+@_traceback
+def serve(**options: Any) -> None:
+    """Serve a graph over HTTP, with an inspector."""
+    _do("serving", "serve", **options)
+
+
+@main.command()
+@_target
 @click.option("-o", "--output", metavar="FILE", help="Write to a file, in the format that its name ends in.")
 @click.option("--format", type=click.Choice(["mermaid", "dot", "svg", "png", "json"]), help="The default is mermaid.")
 @click.option("--depth", metavar="N", type=click.IntRange(0), help="Open nested graphs only this many levels down.")
@@ -205,7 +223,7 @@ def show(**options: Any) -> None:
 
 @main.command()
 @_stored_run
-@click.option("--grace", metavar="SECONDS", type=_SECONDS, help="Cancel the nodes that still run after this long.")
+@click.option("--grace", metavar="SECONDS", type=_seconds, help="Cancel the nodes that still run after this long.")
 def pause(**options: Any) -> None:
     """Pause a run once its running nodes have finished."""
     _do("managing", "pause", **options)
