@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from plait.errors import Path
+from plait.errors import Path, PlaitError
 from plait.streams import Stream
 
 if TYPE_CHECKING:
     from plait.graph.description import Description
 
-__all__ = ["Absent", "Callback", "NodeRun", "add_global_callback"]
+__all__ = ["Absent", "Callback", "NodeRun", "PrivateError", "add_global_callback"]
 
 
 class Absent(Enum):
@@ -26,6 +26,14 @@ class Absent(Enum):
     """The node paused before it had an output."""
     DISCARDED = "discarded"
     """Middleware set this attempt aside."""
+
+
+class PrivateError(PlaitError):
+    """Stands in for an error whose text may quote a private or redacted value. `kind` is the name of its class."""
+
+    def __init__(self, kind: str, path: Path) -> None:
+        super().__init__(f"{kind} (the details may be private)", path=path)
+        self.kind = kind
 
 
 class NodeRun:
@@ -85,7 +93,7 @@ class Callback:
         """A copy of the node's input. It never holds the node back, and is closed if it falls 16,000 chunks behind."""
 
     async def on_stream_output(self, node: NodeRun, chunks: Stream[Any]) -> None:
-        """A copy of the node's output, on the same terms."""
+        """A copy of the node's output, after middleware, on the same terms. A copy just ends if its stream fails."""
 
 
 GLOBAL: list[Callback] = []
@@ -93,5 +101,8 @@ GLOBAL: list[Callback] = []
 
 def add_global_callback(callback: Callback) -> Callable[[], None]:
     """Watch every run that starts from now on. Returns the function that stops it."""
+    from plait.runtime.listeners import Listener
+
+    Listener(callback)  # refuses what is no callback, which would otherwise fail every run
     GLOBAL.append(callback)
-    return lambda: GLOBAL.remove(callback)
+    return lambda: GLOBAL.remove(callback) if callback in GLOBAL else None

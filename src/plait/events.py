@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from enum import Enum
+from pathlib import PurePath
 from typing import Any, ClassVar
-
-from pydantic_core import to_jsonable_python
 
 from plait.callbacks import Absent
 from plait.errors import Interrupt, Path
@@ -47,6 +48,8 @@ class Event:
 
 @dataclass(slots=True)
 class NodeStart(Event):
+    """An attempt at a node, or a call of a graph, has begun."""
+
     type = "start"
     attempt: int
     input: Any
@@ -54,6 +57,8 @@ class NodeStart(Event):
 
 @dataclass(slots=True)
 class NodeEnd(Event):
+    """It has finished, its stream included, or has paused or been set aside: then `output` is an `Absent`."""
+
     type = "end"
     attempt: int
     output: Any
@@ -61,6 +66,8 @@ class NodeEnd(Event):
 
 @dataclass(slots=True)
 class NodeError(Event):
+    """It has failed or been cancelled."""
+
     type = "error"
     attempt: int
     error: BaseException
@@ -76,13 +83,15 @@ class Answered(Event):
 
 @dataclass(slots=True)
 class Chunk(Event):
+    """A piece of a node's streamed output, as its middleware leaves it."""
+
     type = "chunk"
     chunk: Any
 
 
 @dataclass(slots=True)
 class Discarded(Event):
-    """The chunks of this visit so far are void, and another attempt follows."""
+    """The chunks of this visit so far, and of all that it called, are void, and another attempt follows."""
 
     type = "discarded"
     attempt: int
@@ -106,7 +115,7 @@ class Pause(Event):
 
 @dataclass(slots=True)
 class Result(Event):
-    """The last event of a run that finishes."""
+    """The last event of a run that finishes. The output is `Absent.PRIVATE` if it is a private node's."""
 
     type = "result"
     output: Any
@@ -117,20 +126,31 @@ def jsonable(value: Any) -> Any:
     match value:
         case Absent():
             return {"absent": value.value}
-        case BaseException():
-            return {"type": type(value).__name__, "message": str(value)}
+        case str() | int() | None if not isinstance(value, Enum):
+            return value
         case Interrupt():
             return {name: jsonable(field) for name, field in value._asdict().items()}
         case (Interrupt(), *_):
             return list(map(jsonable, value))
-        case str():
-            return value
+    from msgspec import to_builtins
+
     try:
-        data = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_type_name)
-        return json.loads(json.dumps(data), parse_constant=str)
-    except ValueError:
-        return _type_name(value)
+        return json.loads(json.dumps(to_builtins(value, str_keys=True, enc_hook=_simpler)), parse_constant=str)
+    except Exception:  # such as a cycle, a tuple as a key, or a serializer that raises
+        return f"<{type(value).__name__}>"
 
 
-def _type_name(value: object) -> str:
+def _simpler(value: Any) -> Any:
+    """An iterator is only named, since to read it would take its items from the run."""
+    match value:
+        case BaseException():
+            return {"type": type(value).__name__, "message": str(value)}
+        case PurePath():
+            return str(value)
+        case str():
+            return str.__str__(value)
+        case Mapping():
+            return dict(value)
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump()
     return f"<{type(value).__name__}>"

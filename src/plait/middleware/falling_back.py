@@ -11,7 +11,7 @@ from plait.graph.forms import Form, forms_of, table
 from plait.middleware.failures import Errors
 from plait.middleware.trying import Policy, Reject, Tries
 from plait.runtime import Context
-from plait.runtime.attempts import Attempt, Diverted, StandIn, stand_in_of, streams
+from plait.runtime.attempts import Attempt, Diverted, StandIn
 from plait.runtime.endpoints import Endpoint, Middleware
 from plait.runtime.scope import Run
 from plait.runtime.visit import Visit
@@ -105,8 +105,7 @@ class _Turns(Tries):
 
     def _choose(self, choice: int) -> None:
         self.choice, given = choice, self.given
-        stand_in = self.choices.stand_in(choice, given._visit) if choice else stand_in_of(given)
-        self.ctx = Diverted(given, stand_in, streamed=streams(given)) if choice else given
+        self.ctx = Diverted(given, stand_in=self.choices.stand_in(choice, given._visit)) if choice else given
 
     def _is_in_own_alternative(self) -> bool:
         """Given by kind, a fallback also wraps what its alternative calls, and must not answer that with itself."""

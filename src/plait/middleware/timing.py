@@ -12,7 +12,7 @@ from plait.errors import UsageError
 from plait.middleware.checks import check_seconds
 from plait.middleware.errors import NodeTimeoutError
 from plait.runtime import Context
-from plait.runtime.attempts import Diverted, stand_in_of, streams
+from plait.runtime.attempts import Diverted, streams
 from plait.runtime.endpoints import Endpoint, Middleware
 
 
@@ -45,7 +45,7 @@ class _Timeout:
 
         def endpoint(value: Any, ctx: Context[Any, Any]) -> Any:
             if needs_chunks:
-                ctx = Diverted(ctx, stand_in_of(ctx), streamed=True)
+                ctx = Diverted(ctx, chunked=True)
             return (self._chunks if streams(ctx) else self._whole)(next, value, ctx)
 
         return endpoint
@@ -76,8 +76,8 @@ class _Alarm:
 
     def __init__(self, seconds: float) -> None:
         self.loop = asyncio.get_running_loop()
-        self.task: Any = asyncio.current_task()
-        self.cancels = self.task.cancelling()
+        task: Any = asyncio.current_task()
+        self.task, self.cancels = task, task.cancelling()
         self.seconds, self.end = seconds, self.loop.time() + seconds
         self.due = self.set_for = inf
 

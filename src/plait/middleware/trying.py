@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from inspect import isawaitable
 from typing import Any
@@ -11,13 +10,10 @@ from plait.errors import Paused, StoreError
 from plait.middleware.checks import check_function
 from plait.middleware.errors import RejectedError
 from plait.middleware.failures import Errors, matcher, original
+from plait.middleware.replay import Replay, reads_streams
 from plait.runtime import Context, body
 from plait.runtime.attempts import streams
 from plait.runtime.endpoints import Endpoint, Provisional
-from plait.runtime.visit import Visit
-from plait.streams import Stream
-from plait.streams.feed import Feed, Flow
-from plait.streams.stream import pour
 
 Reject = Callable[[Any], object]
 """Says of a whole output, at once or when awaited, whether it should be thrown away."""
@@ -56,8 +52,7 @@ class Tries:
         """The last attempt was good."""
 
     def run(self, value: Any) -> Any:
-        form = self.ctx._visit.form
-        if form.takes_stream or (form.by_name and any(each.streams for each in form.signature.parameters)):
+        if reads_streams(self.ctx._visit.form):
             self.replay = Replay(self.ctx._visit, value)
         return self._chunks(value) if streams(self.ctx) else self._whole(value)
 
@@ -107,43 +102,3 @@ class Tries:
         if self.has_another(error) and await provisional.discard():
             return False
         raise error
-
-
-class Replay:
-    """Keeps the streams in a node's input, so that each attempt reads them from their start."""
-
-    def __init__(self, visit: Visit, value: Any) -> None:
-        self._visit, self._value = visit, value
-        self._flows: dict[int, Flow[Any]] = {}
-        self._open: list[Stream[Any]] = []
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether a stream has ended in an error, which every attempt would meet."""
-        return any(flow.feed.error for flow in self._flows.values())
-
-    async def again(self) -> Any:
-        while self._open:
-            await self._open.pop().aclose()
-        if type(self._value) is dict:
-            return {name: self._from_start(field) for name, field in self._value.items()}
-        return self._from_start(self._value)
-
-    def _from_start(self, value: Any) -> Any:
-        if not isinstance(value, Stream):
-            return value
-        if id(value) not in self._flows:
-            self._flows[id(value)] = flow = Flow[Any](Feed())
-            # In a task of its own, the source outlives an attempt that is cancelled while it reads.
-            self._visit.own(asyncio.create_task(_keep(value, flow.feed)))
-        self._open.append(self._visit.read(self._flows[id(value)]))
-        return self._open[-1]
-
-
-async def _keep(source: Stream[Any], feed: Feed[Any]) -> None:
-    try:
-        await pour(source, feed)
-    except BaseException as error:
-        feed.end(error)
-    else:
-        feed.end()

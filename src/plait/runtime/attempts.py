@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.graph.forms import Form, Table
@@ -16,6 +16,9 @@ from plait.streams import Stream
 
 if TYPE_CHECKING:
     from plait.journal.records import Address
+
+Veil = Callable[[Any], Any]
+"""Gives a value as those who watch the run may see it."""
 
 
 class StandIn(NamedTuple):
@@ -30,16 +33,31 @@ class StandIn(NamedTuple):
 
 
 class Diverted(Context[Any, Any]):
-    """A context that tells the innermost endpoint to run another form than the one chosen for the visit."""
+    """A context through which middleware tells the innermost endpoint what to run, and how it may be watched."""
 
-    __slots__ = ("form", "stand_in")
+    __slots__ = ("form", "stand_in", "veils")
 
-    def __init__(self, ctx: Context[Any, Any], stand_in: StandIn | None, *, streamed: bool) -> None:
-        """The form is one that streams if that is wanted, and if there is one."""
+    form: Form
+    stand_in: StandIn | None
+    veils: Sequence[Veil]
+
+    def __init__(
+        self,
+        ctx: Context[Any, Any],
+        *,
+        stand_in: StandIn | None = None,
+        chunked: bool = False,
+        veil: Veil | None = None,
+    ) -> None:
+        """Add to what `ctx` says. With `chunked`, a form that streams is run, if there is one."""
         visit = ctx._visit
         super().__init__(visit, ctx._state_type)
-        self.stand_in = stand_in
-        self.form = (stand_in or visit.node).table[visit.form.takes_stream][streamed]
+        self.form, self.veils = (ctx.form, ctx.veils) if type(ctx) is Diverted else (visit.form, ())
+        self.stand_in = stand_in or stand_in_of(ctx)
+        if stand_in or chunked:
+            self.form = (self.stand_in or visit.node).table[visit.form.takes_stream][chunked or streams(ctx)]
+        if veil:
+            self.veils = (veil, *self.veils)
 
 
 def stand_in_of(ctx: Context[Any, Any]) -> StandIn | None:
@@ -55,6 +73,7 @@ class Attempt(Visit):
     """After a failure, the next attempt finds what was recorded. After a success that was rejected, it starts anew."""
 
     stand_in: StandIn | None = None
+    veils: Sequence[Veil] = ()
 
     def __init__(self, visit: Visit, ctx: Context[Any, Any]) -> None:
         self.scope, self.node, self.form, self.after = visit.scope, visit.node, visit.form, visit.after
@@ -62,7 +81,7 @@ class Attempt(Visit):
         if visit.successes:
             self.segment = ("attempt", "", visit.successes)
         if type(ctx) is Diverted:
-            self.form, self.stand_in = ctx.form, ctx.stand_in
+            self.form, self.stand_in, self.veils = ctx.form, ctx.stand_in, ctx.veils
             if ctx.stand_in:
                 self.parent = self.base = visit.piece(("attempt", ctx.stand_in.name, 0))
 
@@ -83,7 +102,7 @@ class Attempt(Visit):
         elif visit.form.takes_stream and isinstance(value, Stream):
             value = await value.join(visit.form.input_type)
         if (watch := visit.scope.watch) is not None:
-            await watch.started(visit, value, self.stand_in and self.stand_in.body)
+            await watch.started(visit, value, self)
         return value
 
     async def fail(self, visit: Visit, error: BaseException) -> None:

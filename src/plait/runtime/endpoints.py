@@ -118,12 +118,12 @@ async def outgoing(visit: Visit, chunks: Any, *, shown: bool = False, joined: bo
     `shown` ones go to `events()` at once. Those that will be `joined` reach nobody early, so all can be taken back.
     """
     outer, own = visit.provisional, Provisional(visit, joined)
-    watch = visit.scope.watch if shown else None
+    watch = visit.scope.watch if shown and visit.scope.watch and visit.scope.watch.shows_chunks(visit) else None
     visit.provisional = own
     try:
         async for chunk in chunks:
-            if watch is not None:
-                await watch.chunk(visit, chunk)
+            if watch is not None and watch.chunk(visit, chunk):
+                await watch.make_room()
             if own._held is None:
                 own._delivered = True
                 yield chunk

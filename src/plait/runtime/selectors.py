@@ -7,11 +7,12 @@ from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait.errors import Path, UsageError, suggest
+from plait.graph.definition import Node, name_of
 from plait.graph.plan import Plan
 
 T = TypeVar("T")
 
-Key = str | tuple[str | EllipsisType, ...]
+Key: TypeAlias = str | Node[Any, Any] | tuple[str | Node[Any, Any] | EllipsisType, ...]
 """A node's name or a kind; or a path, which may end in a kind. `(..., kind)` is that kind wherever it is called."""
 Assigned: TypeAlias = T | Sequence[T | Mapping[Any, T | Sequence[T]]] | Mapping[Any, T | Sequence[T]]
 """Things for every node, or a mapping from keys to things for some nodes, or a list with both."""
@@ -34,10 +35,14 @@ class Selector(NamedTuple):
 
 def select(plan: Plan, at: Path, key: Key, *, deep: bool | None) -> Selector:
     """Check a key against the graph at the path `at`. With `deep=None`, only a nested graph's inside is included."""
-    *steps, last = (key,) if isinstance(key, str) else key or ("",)
-    if steps == [...]:
-        return Selector(at, str(last), bool(deep))
-    prefix = tuple(map(str, steps))
+    parts = key if isinstance(key, tuple) else (key,)
+    anywhere = len(parts) == 2 and parts[0] is ...
+    names = [name_of(part) for part in parts if isinstance(part, str | Node)]
+    if not names or len(names) != len(parts) - anywhere:
+        raise UsageError(f"{key!r:.60} chooses no node: use a name, a kind, a tuple of names, or (..., kind)")
+    *prefix, last = names
+    if anywhere:
+        return Selector(at, last, bool(deep))
     graph: Plan | None = plan
     for step in prefix:
         if graph is not None:
@@ -46,24 +51,26 @@ def select(plan: Plan, at: Path, key: Key, *, deep: bool | None) -> Selector:
             graph = graph.named[step].graph  # what any other node calls cannot be known beforehand
     if graph is not None and last not in graph.named and last not in (kinds := set(_kinds(graph))):
         hint = f"for what a function calls, write (..., {last!r})"
-        raise UsageError(
-            f"{key!r} matches no node or kind: {suggest(str(last), [*graph.named, *sorted(kinds)])} ({hint})"
-        )
-    node = graph and graph.named.get(str(last))
-    return Selector((*at, *prefix), str(last), bool(node and node.graph) if deep is None else deep)
+        raise UsageError(f"{key!r} matches no node or kind: {suggest(last, [*graph.named, *sorted(kinds)])} ({hint})")
+    node = graph and graph.named.get(last)
+    return Selector((*at, *prefix), last, bool(node and node.graph) if deep is None else deep)
 
 
 def assigned(given: Assigned[Any], plan: Plan, at: Path, *, deep: bool) -> list[tuple[Selector | None, Any]]:
     """Each thing in order, with the nodes that it is for. None stands for all."""
     pairs: list[tuple[Selector | None, Any]] = []
-    for entry in given if isinstance(given, list | tuple) else [given]:
+    for entry in listed(given):
         if not isinstance(entry, Mapping):
             pairs.append((None, entry))
             continue
         for key, things in entry.items():
             selector = select(plan, at, key, deep=deep)
-            pairs += [(selector, thing) for thing in (things if isinstance(things, list | tuple) else [things])]
+            pairs += [(selector, thing) for thing in listed(things)]
     return pairs
+
+
+def listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
 
 
 def _kinds(plan: Plan) -> Iterator[str]:

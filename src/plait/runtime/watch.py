@@ -2,142 +2,37 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
-from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from inspect import iscoroutinefunction
+import sys
+from collections.abc import AsyncIterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from plait.callbacks import Absent, Callback, NodeRun
-from plait.errors import Path, PlaitError, UsageError
-from plait.runtime.scope import CURRENT, Run
+from plait.callbacks import Absent, Callback, NodeRun, PrivateError
+from plait.errors import Path
+from plait.events import Answered, Chunk, Discarded, Emitted, Event, NodeEnd, NodeError, NodeStart
+from plait.runtime.attempts import Attempt, Veil
+from plait.runtime.listeners import Listener, announce, dismiss
+from plait.runtime.privacy import shown, shown_error
+from plait.runtime.scope import Run
 from plait.runtime.selectors import Selector
+from plait.runtime.sinks import Sink
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams import Stream
-from plait.streams.feed import Cursor, Feed, Flow
-from plait.streams.tasks import stop
+from plait.streams.feed import Cursor, Flow
 
-if TYPE_CHECKING:
-    from plait.events import Event
-
-logger = logging.getLogger("plait")
-
-QUEUE_LIMIT = 10_000
-"""Calls that may wait for an async callback. Past that, it misses the nodes that start."""
-_PATIENCE_S = 0.5
-_ROUNDS_OF_PATIENCE = 10
-_METHODS = [name for name in vars(Callback) if name.startswith("on_")]
+__all__ = ["Listener", "Sink", "Watch", "announce", "dismiss"]
 
 
-class Listener:
-    """One callback in one run, with the tasks that its async methods need."""
+class _Watched(NodeRun):
+    """A `NodeRun`, with what is needed to report the rest of it."""
 
-    def __init__(self, callback: Callback) -> None:
-        self.callback = callback
-        found = {name: getattr(callback, name, None) for name in _METHODS}
-        self.methods: dict[str, Callable[..., Any]] = {
-            name: method
-            for name, method in found.items()
-            if method and getattr(method, "__func__", None) is not vars(Callback)[name]
-        }
-        if not isinstance(callback, Callback) and (not self.methods or isinstance(callback, type)):
-            raise UsageError(f"a callback must be an instance of a subclass of Callback, not {callback!r}")
-        self.queued = {name for name, method in self.methods.items() if iscoroutinefunction(method)}
-        self.queue: deque[tuple[str, NodeRun, Any]] = deque()
-        self.missed: set[NodeRun] = set()
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.progress = 0
-
-    def tell(self, name: str, node: NodeRun, value: Any) -> None:
-        if name in ("on_start", "on_answered") and len(self.queue) >= QUEUE_LIMIT:
-            self.missed.update([node] if name == "on_start" else [])
-        elif node in self.missed:
-            self.missed.remove(node)
-        elif name in self.queued:
-            self.queue.append((name, node, value))
-            if len(self.queue) == 1:
-                self._spawn(self._work)
-        elif name in self.methods:
-            try:
-                self.methods[name](node, value)
-            except Exception:
-                self._log(name, node)
-
-    def tap(self, name: str, node: NodeRun, flow: Flow[Any]) -> None:
-        if name in self.methods and node not in self.missed:
-            chunks = Stream(Cursor(flow, tap=True))
-
-            async def read() -> None:
-                async with chunks:
-                    await self._call(name, node, chunks)
-
-            self._spawn(read)
-
-    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
-        async def outside_the_run() -> None:
-            CURRENT.set(None)
-            await work()
-
-        task = asyncio.create_task(outside_the_run())
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
-
-    async def _work(self) -> None:
-        while self.queue:
-            await self._call(*self.queue[0])
-            self.queue.popleft()
-
-    async def _call(self, name: str, node: NodeRun, value: Any) -> None:
-        try:
-            await self.methods[name](node, value)
-        except (PlaitError, PauseSignal) as error:
-            if getattr(error, "run_id", node.run_id) != node.run_id:  # and not just the stream's own end
-                self._log(name, node)
-        except Exception:
-            self._log(name, node)
-        self.progress += 1
-
-    def _log(self, name: str, node: NodeRun) -> None:
-        logger.exception("%s.%s failed at %r", type(self.callback).__name__, name, node)
-
-
-def announce(describe: Callable[[], Any], callbacks: Sequence[Callback]) -> None:
-    """Show a graph that has just been compiled to the callbacks that ask for that."""
-    for listener in map(Listener, callbacks):
-        if "on_compile" in listener.methods:
-            try:
-                listener.methods["on_compile"](describe())
-            except Exception:
-                logger.exception("%s.on_compile failed", type(listener.callback).__name__)
-
-
-async def dismiss(listeners: Sequence[Listener]) -> None:
-    """At the end of a run, let async callbacks finish for as long as they make progress, within a bound."""
-    try:
-        for _ in range(_ROUNDS_OF_PATIENCE):
-            before = sum(each.progress for each in listeners)
-            if tasks := [task for each in listeners for task in each.tasks]:
-                await asyncio.wait(tasks, timeout=_PATIENCE_S)
-            if sum(each.progress for each in listeners) == before:
-                break
-    finally:
-        for each in listeners:
-            if each.tasks or each.missed:
-                logger.warning("%s was too slow, and has missed part of the run", type(each.callback).__name__)
-        await stop([task for each in listeners for task in each.tasks])
-
-
-class Sink:
-    """One reader of `events()`, which wants `only` those of some classes, or those that pass a test."""
-
-    def __init__(self, only: Any) -> None:
-        self.feed: Feed[Event] = Feed()
-        self.keep = (lambda event: isinstance(event, only)) if isinstance(only, type | tuple) else only
-
-    def put(self, event: Event) -> bool:
-        return (self.keep is None or self.keep(event)) and self.feed.put(event)
+    _listeners: Sequence[Listener] = ()
+    """Those that were told of its start."""
+    _veils: Sequence[Veil] = ()
+    """The redactions that its values have yet to pass, further out."""
+    _inner_veils: Sequence[Veil] = ()
+    """Those, and the node's own."""
+    _is_discarded = False
 
 
 class Watch:
@@ -145,10 +40,9 @@ class Watch:
 
     def __init__(self, listeners: Sequence[tuple[Selector | None, Listener]], sinks: Sequence[Sink]) -> None:
         self.listeners, self.sinks = listeners, sinks
-        if sinks:
-            from plait import events
-
-            self.events = events
+        self._is_selective = any(selector for selector, _ in listeners)
+        self._all = list(dict.fromkeys(listener for _, listener in listeners))
+        self._taps = any(name.startswith("on_stream") for each in self._all for name in each.methods)
 
     @staticmethod
     def widened(
@@ -164,104 +58,144 @@ class Watch:
             listeners.append((selector, listener))
         return Watch(listeners, [*(watch.sinks if watch else ()), *([sink] if sink else ())])
 
-    async def started(self, visit: Visit, value: Any, stand_in: object = None) -> None:
-        self._close(visit, visit.failure, Absent.DISCARDED)
+    async def started(self, visit: Visit, value: Any, attempt: Attempt | None = None) -> None:
+        if visit.watched is not None:  # middleware has called the node again
+            self._close(visit, visit.failure, Absent.DISCARDED)
         node = visit.watched = self._describe(visit, visit.attempts)
-        if stand_in is not None:
-            node.attributes = getattr(stand_in, "attributes", {})
-        shown = Absent.PRIVATE if visit.private_input else _shown(value)
-        for listener in self._of(node.path, node.kind):
-            listener.tell("on_start", node, shown)
-            if shown is Absent.STREAMED and isinstance(
-                cursor := aiter(value) if isinstance(value, Stream) else None, Cursor
-            ):
-                listener.tap("on_stream_input", node, cursor.rest())
-            if visit.feed is not None and visit.attempts == 1 and not visit.private_output:
-                listener.tap("on_stream_output", node, Flow(visit.feed))
-        if self.sinks:
-            await self._send(self.events.NodeStart(*self._place(visit), node.attempt, shown))
+        if attempt is not None:
+            node._inner_veils = (*attempt.veils, *node._veils)
+            if attempt.stand_in:
+                node.attributes = getattr(attempt.stand_in.body, "attributes", {})
+        input = shown(value, visit.private_input, node._veils)
+        for listener in node._listeners:
+            listener.tell("on_start", node, input)
+        if self._taps and not node._veils:
+            self._tap(visit, node, value)
+        if self.sinks and self._put(NodeStart(*_place(visit), node.attempt, input)):
+            await self.make_room()
 
     def ended(self, visit: Visit, output: Any) -> None:
-        shown = Absent.PRIVATE if visit.private_output else _shown(output)
-        ran = visit.watched is not None and visit.failure is None
-        self._close(visit, visit.failure, shown)
-        if not ran:
-            node = self._describe(visit, 0)
-            for listener in self._of(node.path, node.kind):
-                listener.tell("on_answered", node, shown)
-            if self.sinks:
-                self.put(self.events.Answered(*self._place(visit), shown))
+        if visit.watched is not None and visit.failure is None:
+            self._close(visit, None, shown(output, visit.private_output, self._open(visit)._veils))
+            return
+        self._close(visit, visit.failure, None)
+        node = self._describe(visit, 0)
+        output = shown(output, visit.private_output, node._veils)
+        for listener in node._listeners:
+            listener.tell("on_answered", node, output)
+        if self.sinks:
+            self._put(Answered(*_place(visit), output))
 
     def failed(self, visit: Visit, error: BaseException) -> None:
+        if visit.watched is None:  # a hook or middleware raised it, and the graph around will report it
+            shown_error(error, visit, False)
         self._close(visit, error, None)
 
     async def discarded(self, visit: Visit, error: BaseException | None) -> None:
+        if visit.watched is not None:
+            self._open(visit)._is_discarded = True
         self._close(visit, error, Absent.DISCARDED)
-        if self.sinks:
-            await self._send(self.events.Discarded(*self._place(visit), visit.attempts))
+        if self.sinks and self._put(Discarded(*_place(visit), visit.attempts)):
+            await self.make_room()
 
-    async def chunk(self, visit: Visit, chunk: Any) -> None:
-        if self.sinks and not visit.private_output:
-            await self._send(self.events.Chunk(*self._place(visit), chunk))
+    def shows_chunks(self, visit: Visit) -> bool:
+        """No redaction can judge a chunk by itself, so those inside a redacted node are not shown."""
+        return bool(self.sinks) and not visit.private_output and not self._describe(visit, 0)._veils
+
+    def chunk(self, visit: Visit, chunk: Any) -> bool:
+        """True means that the caller must now `await make_room()`."""
+        return self._put(Chunk(*_place(visit), chunk))
 
     async def emitted(self, visit: Visit, value: Any) -> None:
-        if self.sinks:
-            await self._send(self.events.Emitted(*self._place(visit), value))
+        if self.sinks and self._put(Emitted(*_place(visit), shown(value, False, self._open(visit)._inner_veils))):
+            await self.make_room()
 
-    def put(self, event: Event) -> None:
-        """Send an event that must not wait. The next one that can makes up for it."""
+    async def make_room(self) -> None:
+        for sink in self.sinks:
+            if sink.is_full:
+                await sink.make_room()
+
+    def _put(self, event: Event) -> bool:
+        """An end or an error cannot wait for the reader. The next start makes up for it, even if that is not sent."""
+        is_full = False
         for sink in self.sinks:
             sink.put(event)
-
-    async def _send(self, event: Event) -> None:
-        for sink in self.sinks:
-            if sink.put(event):
-                await sink.feed.make_room()
+            is_full |= sink.is_full
+        return is_full
 
     def _close(self, visit: Visit, error: BaseException | None, output: Any) -> None:
         """End the open attempt, if there is one."""
-        node, visit.watched, visit.failure = visit.watched, None, None
-        if node is None:
+        if visit.watched is None:
             return
-        if isinstance(error, PauseSignal):
-            error, output = None, Absent.PAUSED
-        elif error is not None and (visit.scope.plan.has_secrets or visit.private_input):
-            error = _without_secrets(visit, error)
-        for listener in self._of(node.path, node.kind):
-            listener.tell(*(("on_end", node, output) if error is None else ("on_error", node, error)))
+        node, visit.watched, visit.failure = self._open(visit), None, None
+        if error is None or isinstance(error, PauseSignal):
+            output = output if error is None else Absent.PAUSED
+            for listener in node._listeners:
+                listener.tell("on_end", node, output)
+            if self.sinks:
+                self._put(NodeEnd(*_place(visit), node.attempt, output))
+        elif isinstance(error := shown_error(error, visit, bool(node._inner_veils)), PrivateError) and sys.exception():
+            try:
+                raise error  # so that it, and not the real one, is what `logger.exception` finds in a callback
+            except PrivateError:
+                error.__context__ = error.__traceback__ = None
+                self._report(visit, node, error)
+        else:
+            self._report(visit, node, error)
+
+    def _report(self, visit: Visit, node: _Watched, error: BaseException) -> None:
+        for listener in node._listeners:
+            listener.tell("on_error", node, error)
         if self.sinks:
-            kind = self.events.NodeEnd if error is None else self.events.NodeError
-            self.put(kind(*self._place(visit), node.attempt, output if error is None else error))
+            self._put(NodeError(*_place(visit), node.attempt, error))
 
-    def _of(self, path: Path, kind: str) -> list[Listener]:
-        chosen = [each for selector, each in self.listeners if selector is None or selector.matches(path, kind)]
-        return chosen if len(chosen) < 2 else list(dict.fromkeys(chosen))
+    def _tap(self, visit: Visit, node: _Watched, value: Any) -> None:
+        async def copy(cursor: Cursor[Any]) -> AsyncIterator[Any]:
+            """It just ends where the stream fails: `on_error` says why, as far as that may be known."""
+            feed = cursor.feed
+            try:
+                async for chunk in cursor:
+                    if node._is_discarded and feed is visit.feed:  # what follows is the next attempt's
+                        return
+                    yield chunk
+            except BaseException as error:
+                if error is not feed.error:
+                    raise
 
-    @staticmethod
-    def _place(visit: Visit) -> tuple[str, Path, str, int]:
-        run = visit.scope.run
-        visit.number = visit.number or next(run.numbers)
-        return run.id, visit.path, visit.node.kind, visit.number
+        source = aiter(value) if isinstance(value, Stream) else None
+        for listener in node._listeners:
+            if "on_stream_input" in listener.methods and isinstance(source, Cursor) and not visit.private_input:
+                listener.tap("on_stream_input", node, source.rest(), copy)
+            if "on_stream_output" in listener.methods and visit.feed is not None and not visit.private_output:
+                listener.tap("on_stream_output", node, Flow(visit.feed), copy)
 
-    @staticmethod
-    def _describe(visit: Visit, attempt: int) -> NodeRun:
+    def _open(self, visit: Visit) -> _Watched:
+        """The attempt that is running, or else a description of the visit."""
+        return visit.watched or self._describe(visit, 0)  # type: ignore[return-value]
+
+    def _describe(self, visit: Visit, attempt: int) -> _Watched:
         above = visit.parent
+        veils: Sequence[Veil] = ()
         while above is not None and above.watched is None:
+            if type(above) is Attempt:
+                veils = (*veils, *above.veils)
             above = above.parent
-        node, run, parent = visit.node, visit.scope.run, above.watched if above else None
-        attributes = getattr(node.spec.body, "attributes", {})
-        return NodeRun(visit.path, node.name, node.kind, run.id, attempt, parent, attributes, run.notes)
+        plan_node, run, parent = visit.node, visit.scope.run, self._open(above) if above else None
+        attributes = getattr(plan_node.spec.body, "attributes", {})
+        node = _Watched(visit.path, plan_node.name, plan_node.kind, run.id, attempt, parent, attributes, run.notes)
+        if veils or (parent and parent._veils):
+            node._veils = node._inner_veils = (*veils, *(parent._veils if parent else ()))
+        if self.listeners:
+            chosen = self._chosen(node.path, node.kind) if self._is_selective else self._all
+            node._listeners = [listener for listener in chosen if not listener.queue or listener.has_room()]
+        return node
+
+    def _chosen(self, path: Path, kind: str) -> Sequence[Listener]:
+        return list({each: None for selector, each in self.listeners if not selector or selector.matches(path, kind)})
 
 
-def _shown(value: Any) -> Any:
-    has_stream = type(value) is dict and any(isinstance(field, Stream) for field in value.values())
-    return Absent.STREAMED if has_stream or isinstance(value, Stream | Flow) else value
-
-
-def _without_secrets(visit: Visit, error: BaseException) -> BaseException:
-    """An exception's text, and its cause's, may quote a private value."""
-    if isinstance(error, Exception) and (visit.private_input or visit.private_output or error.__cause__):
-        return PlaitError(
-            f"{type(error).__name__} (the details may be private)", path=getattr(error, "path", visit.path)
-        )
-    return error
+def _place(visit: Visit) -> tuple[str, Path, str, int]:
+    run = visit.scope.run
+    if not visit.number:
+        visit.number = next(run.numbers)
+    return run.id, visit.path, visit.node.kind, visit.number

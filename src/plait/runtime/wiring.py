@@ -12,7 +12,7 @@ from plait.graph.plan import Plan
 from plait.runtime import attempts
 from plait.runtime.context import Context
 from plait.runtime.endpoints import Endpoint, Middleware, Reply
-from plait.runtime.selectors import Selector, assigned
+from plait.runtime.selectors import Selector, assigned, listed
 
 Rules = Sequence[tuple[Selector, Middleware]]
 
@@ -30,7 +30,7 @@ class Wiring:
             at = (*path, node.name)
             chosen = [each for where, each in (*inherited, *own) if not where or where.matches(at, node.kind)]
             if (chosen or node.spec.middleware) and node.kind != "passthrough":
-                self.endpoints[node.index] = _chain([*chosen, *node.spec.middleware])
+                self.endpoints[node.index] = _chain([*chosen, *listed(node.spec.middleware or ())])
             if node.graph:
                 self.inside(node.name, node.graph)
 
