@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NewType
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic._internal import _generate_schema
@@ -73,8 +73,8 @@ class Parser:
         self.name, self.max_bytes = name, max_bytes
         try:
             with _any_typed_dict():
-                # pydantic takes a config for a type alias, and not for a bare dataclass or TypedDict.
-                self.adapter: TypeAdapter[Any] = TypeAdapter(_alias(annotation), config=_CONFIG)
+                # pydantic takes a config for a NewType, and not for a bare dataclass or TypedDict.
+                self.adapter: TypeAdapter[Any] = TypeAdapter(NewType("Value", annotation), config=_CONFIG)
         except PydanticUserError as error:
             raise UsageError(f"{annotation!r} cannot be read from JSON: {error.message}") from None
 
@@ -108,12 +108,6 @@ class Parser:
         field = self.name + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r:.60}]" for key in place)
         said = dict.fromkeys(_sentence(fault) for where, fault in placed if where == place)
         return InputError(field.removeprefix(".") or whole, ", or ".join([*said][:4]))
-
-
-def _alias(annotation: Any) -> Any:
-    from typing_extensions import TypeAliasType
-
-    return TypeAliasType("Value", annotation)
 
 
 @contextmanager

@@ -102,10 +102,11 @@ class Operator:
         """Show a run: its input, output, state, interrupts and failure, and how often each node has run."""
         run = await self._inspect(request)
         visits = Counter(step.path for step in run.steps if step.kind == "node")
+        last = {step.path: step.number for step in run.steps}
         summary = {
             "steps": len(run.steps),
             "slowest": max((step.seconds for step in run.steps), default=0),
-            "visits": [{"path": path, "count": count} for path, count in visits.items()],
+            "visits": [{"path": path, "count": count, "last": last[path]} for path, count in visits.items()],
         }
         return json_reply(wire.details_data(run._replace(steps=[])) | summary)
 
