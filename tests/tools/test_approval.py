@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -159,6 +160,16 @@ async def test_nan_inside_a_record_does_not_get_round_a_predicate(paid, reply, r
     with suppress(Paused):
         await app_of(place).invoke(reply(("place", f'{{"order": {{"amount": {nan}}}}}')))
     assert not paid
+
+
+async def test_the_predicate_and_the_tool_each_read_the_whole_of_an_iterable(paid, reply, paused):
+    @tool(approval=lambda given: sum(given["amounts"]) > 100)
+    def pay_all(amounts: Iterable[int]):
+        paid.extend(amounts)
+
+    calls = reply(("pay_all", {"amounts": [1, 2]}), ("pay_all", {"amounts": [60, 60]}))
+    (question,) = await paused(app_of(pay_all).invoke(calls))
+    assert (paid, question.info["arguments"]) == ([1, 2], {"amounts": [60, 60]})
 
 
 async def test_a_predicate_that_fails_lets_nothing_run(pay, paid, reply):

@@ -67,12 +67,14 @@ class Permit:
     async def ask(self, when: Predicate | None, checks: Arguments) -> bool:
         """Pause for a decision, if the call needs one. True if it did, and the call was approved."""
 
+        def copy() -> dict[str, Any]:  # reading an iterator among the arguments uses it up
+            return checks.complete(checks.parse(self.call.arguments))
+
         async def review() -> dict[str, Any] | None:
-            arguments = checks.complete(self.arguments)
-            shown = as_json_data(arguments)
+            shown = as_json_data(copy())
             if when is None or _has_nan(shown):  # NaN is neither above nor below any limit
                 return shown
-            verdict = when(arguments)
+            verdict = when(copy())
             return shown if (await verdict if isawaitable(verdict) else verdict) else None
 
         # On record, since a predicate that changed its mind must not overrule a person's refusal.

@@ -41,7 +41,7 @@ class Session:
         (context := copy_context()).run(CURRENT.set, None)
         with self._lock:
             if self._host is None or not self._host.is_alive():  # no thread survives a fork
-                self._host = _Host(self)
+                self._host = Context().run(_Host, self)
             future = context.run(asyncio.run_coroutine_threadsafe, self._host.ask(request), self._host.loop)
         return await asyncio.wrap_future(future)
 
@@ -65,7 +65,7 @@ class _Host(threading.Thread):
         self.current: _Connection | None = None
         self.connections: set[_Connection] = set()
         atexit.register(self._stop_and_wait)
-        Context().run(self.start)
+        self.start()
 
     def run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
