@@ -11,18 +11,24 @@ PlaitError
         UnknownRunError, RunExistsError, RunBusyError
     StoreError              the store failed
         LeaseLostError, DamagedStoreError
+    DispatchError           Temporal cannot be reached, or no worker takes the run
     CodecError              a value cannot be saved or loaded exactly
     ConcatError             chunks cannot be joined
     StreamClosedError       a stream was used after it was closed
     UsageError              Plait was called wrongly
     MissingExtraError       an optional dependency is not installed
+
+The packages for models, tools, retrieval, middleware and agents add their own under PlaitError.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from datetime import datetime
 
 Path = tuple[str, ...]
 """Node names from the top graph down. The top graph itself is `()`."""
@@ -118,6 +124,9 @@ class Interrupt(NamedTuple):
     """The JSON schema of the answer."""
     public: bool = False
     """Whether the run's own client may see and answer it. Otherwise it is for the operator."""
+    deadline: datetime | None = None
+    """From this time on, in UTC, a `Resume` that does not answer it gives it `default` as its answer."""
+    default: Any = None
 
 
 class Paused(PlaitError):
@@ -158,6 +167,10 @@ class LeaseLostError(StoreError):
 
 class DamagedStoreError(StoreError):
     """What was read is not what this version of Plait writes: a foreign file, a newer format or a damaged record."""
+
+
+class DispatchError(PlaitError):
+    """Temporal cannot be reached, or no worker takes the run. What was stored is kept."""
 
 
 class CodecError(PlaitError):

@@ -37,6 +37,8 @@ class SameTypes(TypedDict, total=False):
     """Keep its input and output out of events, callbacks and traces, also where they are a neighbour's."""
     live: bool
     """Send its chunks to a caller that streams, in every lap, as an agent does those of its model."""
+    queue: str
+    """On Temporal, run it on the workers of this task queue. Anywhere else, it runs in place."""
     middleware: Sequence[Middleware]
     """The first is outermost."""
 
@@ -91,7 +93,7 @@ class Builder(Generic[I, O]):
             fault, _, remedy = str(error).partition(": ")
             raise self._error("", fault, remedy or "correct it", declaring_line()) from None
         if GLOBAL or binding.get("callbacks"):
-            from plait.runtime.watch import announce
+            from plait.runtime.listeners import announce
 
             announce(
                 app.describe,

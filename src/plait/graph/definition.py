@@ -37,6 +37,7 @@ class NodeSpec:
     update = False
     private = False
     live = False
+    queue: str | None = None
     merge: Callable[..., Any] | None = None
     pre: Callable[..., Any] | None = None
     post: Callable[..., Any] | None = None

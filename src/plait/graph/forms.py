@@ -19,10 +19,18 @@ CALL_METHODS = {"invoke": (False, False), "stream": (False, True), "collect": (T
 class Form:
     """One way to run a node, or a condition, converter or hook."""
 
-    def __init__(self, fn: Any, *, by_name: bool = False, hook: bool = False) -> None:
-        """With `by_name`, the input's fields fill the parameters. A `hook` is called with `(value, state)`."""
+    def __init__(self, fn: Any, *, by_name: bool = False, hook: bool = False, method: bool = False) -> None:
+        """With `by_name`, the input's fields fill the parameters. A `hook` is called with `(value, state)`.
+
+        A component's `method` takes `(value, ctx)`, whether or not it is annotated.
+        """
         self.fn = fn
-        self.signature = signature = read_signature(fn)
+        signature = read_signature(fn)
+        if method and signature.context is None and len(signature.parameters) == 2:
+            value, context = signature.parameters
+            if context.type is Any:
+                signature = signature._replace(parameters=(value,), context=context, context_position=1)
+        self.signature = signature
         parameters = signature.parameters
         self.required = [each for each in parameters if each.required]
         self.by_name = by_name or (not hook and len(self.required) > 1) or (not parameters and signature.var_keyword)
@@ -120,7 +128,7 @@ def forms_of(body: Any) -> list[Form]:
     forms = []
     for name, (takes_stream, gives_stream) in methods.items():
         if getattr(type(body), name, None) is not None:
-            forms.append(form := Form(getattr(body, name)))
+            forms.append(form := Form(getattr(body, name), method=takes_stream is None))
             form.takes_stream |= bool(takes_stream)
             form.gives_stream |= gives_stream
     return forms or ([Form(body)] if callable(body) else [])

@@ -167,7 +167,12 @@ class Input:
         for name in sorted((required or frozenset()) - self.filled):
             message = f"no edge brings {show_name(node.name)} its required field {name!r}"
             self.problems.add(
-                node.name, message, f"add an edge with into={name!r}, or give it a default", node.spec.line
+                node.name,
+                message,
+                "annotate it as Context"
+                if name in ("ctx", "context")
+                else f"add an edge with into={name!r}, or give it a default",
+                node.spec.line,
             )
 
     def _implied_field(self, actual: Any) -> FieldPath | None:

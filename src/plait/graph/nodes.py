@@ -9,6 +9,7 @@ from plait.annotations import Fit, fit, is_dict_like, read_signature, show_type
 from plait.errors import CompileError
 from plait.graph.definition import Definition, NodeSpec, field_path
 from plait.graph.forms import Form, Table, forms_of, passthrough, table
+from plait.graph.placing import check_placed
 from plait.graph.plan import MAX_DEPTH, Plan, PlanNode
 from plait.graph.problems import Problems
 
@@ -35,6 +36,8 @@ class NodeCompiler:
             node.merge = self.callable(spec.merge, spec, "merge=")
         if spec.pre or spec.post:
             self._hooks(node)
+        if spec.queue is not None:
+            check_placed(node, self.problems)
         return node
 
     def callable(self, fn: Any, at: Any, role: str, *, hook: bool = False) -> Form | None:

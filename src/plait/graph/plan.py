@@ -73,6 +73,8 @@ class PlanNode:
     """Whether `simple` is a `def`, which runs in a thread."""
     next: PlanNode | None = None
     """The simple node that alone gets this one's output, and needs nothing else."""
+    mapped: Form | None = None
+    """The form of the method of its own that it last gave to `ctx.map`."""
     chooses_at_once = False
     """Whether its branches are one condition, a `def` of the value alone."""
 

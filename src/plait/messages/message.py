@@ -55,6 +55,7 @@ class Message:
     """
 
     __plait_stored__ = "plait.Message"
+    __pydantic_config__ = {"extra": "forbid", "val_json_bytes": "base64", "ser_json_bytes": "base64"}  # noqa: RUF012
 
     role: Role
     parts: tuple[Part, ...] = ()
@@ -74,6 +75,16 @@ class Message:
     def system(content: Content) -> "Message":
         """Instructions for the model."""
         return _make("system", _parts(content))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """In JSON, `parts` may be called `content`, and may be plain text."""
+        schema = handler(source)
+        parts = handler.resolve_ref_schema(schema)["schema"]["fields"][1]
+        if "validation_alias" not in parts:
+            parts["validation_alias"] = [["parts"], ["content"]]
+            parts["schema"]["schema"] = {"type": "union", "choices": [parts["schema"]["schema"], {"type": "str"}]}
+        return schema
 
     @staticmethod
     def user(content: Content) -> "Message":

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from plait.errors import UsageError
 from plait.messages import Media, Message, ToolCall, new_message_id
@@ -47,6 +47,21 @@ class ChatModel(Component[list[Message] | str, Message]):
     def structured(self, cls: type[T]) -> "StructuredModel[T]":
         """This model with a dataclass, pydantic model or TypedDict as its output."""
         return StructuredModel(self, cls)
+
+    def stand_in(self, backup: Any) -> Any:
+        """`backup` as `fallback` runs it in this model's place: with these options, except those that it sets itself.
+
+        Tools and the output's schema are always this model's. `extra_body` is one provider's, and is not passed on.
+        """
+        if not isinstance(backup, ChatModel):
+            return backup
+        task = ("tools", "tool_choice", "output_schema")
+        passed: Any = {
+            name: value
+            for name, value in self._options.items()
+            if name in task or (name not in backup._options and name != "extra_body")
+        }
+        return backup.with_options(**passed)
 
     async def run(self, value: list[Message] | str, ctx: Context) -> Message:
         options = merge_options(self._options, ctx.options) if ctx.options else self._options
@@ -94,6 +109,10 @@ class StructuredModel(Component[list[Message] | str, T]):
 
     async def run(self, value: list[Message] | str, ctx: Context) -> T:
         return self._output.parse(await self._model.run(value, ctx))
+
+    def stand_in(self, backup: Any) -> Any:
+        """`backup` as `fallback` runs it in this model's place."""
+        return self._model.stand_in(backup).structured(self.output_type) if isinstance(backup, ChatModel) else backup
 
 
 def _as_messages(value: object) -> list[Message]:

@@ -3,6 +3,18 @@
 from plait.runtime.context import Context
 from plait.runtime.endpoints import Endpoint, Middleware, Provisional, Reply
 from plait.runtime.resume import Migration, Resume
-from plait.runtime.runnable import Component, Runnable
+from plait.runtime.runnable import Binding, Component, Runnable, Settings
 
-__all__ = ["Component", "Context", "Endpoint", "Middleware", "Migration", "Provisional", "Reply", "Resume", "Runnable"]
+__all__ = [
+    "Binding",
+    "Component",
+    "Context",
+    "Endpoint",
+    "Middleware",
+    "Migration",
+    "Provisional",
+    "Reply",
+    "Resume",
+    "Runnable",
+    "Settings",
+]

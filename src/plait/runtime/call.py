@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -24,7 +24,8 @@ from plait.streams.feed import Flow
 
 if TYPE_CHECKING:
     from plait.runtime.portal import Portal
-    from plait.runtime.watch import Sink
+    from plait.runtime.sinks import Sink
+    from plait.runtime.watch import Watch
 
 
 class Settings(TypedDict, total=False):
@@ -66,29 +67,22 @@ class Call:
             visit.check_open()
         return None if visit.closed else visit
 
-    async def run(self, outlet: Outlet | None = None) -> Any:
+    def run(self, outlet: Outlet | None = None) -> Coroutine[Any, Any, Any]:
         """Make the call. It must have its task to itself."""
         self.outlet = outlet
         caller = self.caller()
-        try:
-            return await (self._run_alone() if caller is None else self._join(caller))
-        except NodeRunError as error:
-            if not self.plan.bare or error.__cause__ is None or len(error.path) != len(self.visit.path) + 1:
-                raise error.with_traceback(None)  # noqa: B904
-            failure = error.__cause__
-        raise failure  # a component that is called by itself raises its own errors
+        return self._run_alone() if caller is None else self._join(caller)
 
     async def events(self, only: object, outlet: Outlet) -> None:
-        from plait.events import Pause, Result
-        from plait.runtime.watch import Sink
+        from plait.runtime.sinks import Sink
 
         self.sink = sink = Sink(only)
         outlet(Flow(sink.feed))
         try:
             output = await self.run()
-            sink.put(Result(self.visit.scope.run.id, self.visit.path, "graph", self.visit.number, output))
+            sink.finish(self.visit, output)
         except Paused as pause:
-            sink.put(Pause(pause.run_id, (), "graph", self.visit.number, pause.interrupts))
+            sink.pause(self.visit, pause)
             raise
         finally:
             sink.feed.end()
@@ -110,7 +104,8 @@ class Call:
         run = Run(given.run_id if self.resumes else settings.get("run_id"))
         if self.portal is not None and settings.get("timeout") is None:
             run.portal = self.portal
-        CURRENT.set(None)
+        if CURRENT.get() is not None:
+            CURRENT.set(None)
         try:
             self._open(Scope(run), None)
             if self.bound.get("store") is not None:
@@ -120,15 +115,18 @@ class Call:
             if self.resumes or settings.get("conversation") is not None:
                 raise UsageError(f"{'Resume' if self.resumes else 'conversation='} needs a store: {_ADD_A_STORE}")
             return await self.drive()
+        except NodeRunError as error:
+            failure = self._as_raised(error)
         except PauseSignal:
             raise self.visit.scope.error(
                 UsageError, f"the run has to pause, and has no store: {_ADD_A_STORE}"
             ) from None
         finally:
             if run.listeners:
-                from plait.runtime.watch import dismiss
+                from plait.runtime.listeners import dismiss
 
                 await dismiss(run.listeners)
+        raise failure
 
     async def _join(self, caller: Visit) -> Any:
         task = asyncio.current_task()
@@ -140,11 +138,20 @@ class Call:
             from plait.runtime.durable import drive_recorded
 
             return await drive_recorded(self, caller)
+        except NodeRunError as error:
+            failure = self._as_raised(error)
         except PauseSignal:
             caller.paused = True
             raise
         finally:
             caller.disown(task)
+        raise failure
+
+    def _as_raised(self, error: NodeRunError) -> BaseException:
+        """A component that is called by itself raises its own errors."""
+        if self.plan.bare and error.__cause__ is not None and len(error.path) == len(self.visit.path) + 1:
+            return error.__cause__
+        return error.with_traceback(None)
 
     def _open(self, scope: Scope, caller: Visit | None) -> None:
         plan, settings = self.plan, self.settings
@@ -190,20 +197,25 @@ class Call:
         elif expects.chunk is not None:
             self.given = self.given.map(lambda chunk: verify(visit, expects, chunk, "the call", chunk=True))
 
-    async def drive(self) -> Any:
-        """Drive the graph to its end, in view of the callbacks and within the timeout."""
-        visit, timeout = self.visit, self.settings.get("timeout")
-        watch = None if self.plan.bare else visit.scope.watch
-        running = Frame(visit.scope, visit, self.outlet, self.settings.get("max_steps")).drive
+    def drive(self) -> Coroutine[Any, Any, Any]:
+        """Drive the graph to its end."""
+        frame = Frame(self.visit.scope, self.visit, self.outlet, self.settings.get("max_steps"))
+        watch, timeout = None if self.plan.bare else self.visit.scope.watch, self.settings.get("timeout")
         if watch is None and timeout is None:
-            return await running(self.given, self.is_stream)
+            return frame.drive(self.given, self.is_stream)
+        return self._supervise(frame, watch, timeout)
+
+    async def _supervise(self, frame: Frame, watch: Watch | None, timeout: float | None) -> Any:
+        """Drive it in view of the callbacks, and within the timeout."""
+        visit = self.visit
         try:
             try:
                 async with asyncio.timeout(timeout) as limit:
+                    visit.scope.limits = (*visit.scope.limits, limit)
                     if watch is not None:
                         visit.attempts = 1
                         await watch.started(visit, self.given)
-                    output = await running(self.given, self.is_stream)
+                    output = await frame.drive(self.given, self.is_stream)
             except TimeoutError:
                 if not limit.expired():
                     raise

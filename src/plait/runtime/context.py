@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import GenericAlias, MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from plait.annotations import checker
 from plait.errors import Path
 from plait.runtime import pieces
 from plait.runtime.portal import wait_in_run
@@ -14,12 +15,21 @@ from plait.runtime.state import find_state
 from plait.runtime.visit import PauseSignal, Visit
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     import typing_extensions
 
     from plait.runtime.runnable import Runnable
 
     State = typing_extensions.TypeVar("State", default=Any)
     Deps = typing_extensions.TypeVar("Deps", default=Any)
+
+    class Asking(TypedDict, total=False):
+        state: Any
+        public: bool
+        deadline: float | timedelta | None
+        default: Any
+
 else:
     State, Deps = TypeVar("State"), TypeVar("Deps")
 
@@ -97,15 +107,30 @@ class Context(Generic[State, Deps]):
         visit = self._here()
         return find_state(visit, self._state_type).call(fn, visit)  # type: ignore[no-any-return]
 
+    def states(self, fn: Callable[[State], T]) -> list[T]:
+        """Like `state`, for every state of that type around the node, the nearest first."""
+        visit, check = self._here(), checker(self._state_type)
+        return [each.call(fn, visit) for each in visit.scope.states if check is None or check(each.value) is None]
+
     @overload
-    def interrupt(self, info: Any = None, *, expects: type[T], state: Any = None, public: bool = False) -> T: ...
+    def interrupt(self, info: Any = None, *, expects: type[T], **how: Unpack[Asking]) -> T: ...
     @overload
-    def interrupt(self, info: Any = None, *, expects: Any = None, state: Any = None, public: bool = False) -> Any: ...
-    def interrupt(self, info: Any = None, *, expects: Any = None, state: Any = None, public: bool = False) -> Any:
+    def interrupt(self, info: Any = None, *, expects: Any = None, **how: Unpack[Asking]) -> Any: ...
+    def interrupt(
+        self,
+        info: Any = None,
+        *,
+        expects: Any = None,
+        state: Any = None,
+        public: bool = False,
+        deadline: float | timedelta | None = None,
+        default: Any = None,
+    ) -> Any:
         """Pause the run to ask `info`. Once a `Resume` answers, the node runs again, and this returns the answer.
 
         `expects` is the answer's type, or its JSON schema. `state` comes back as `saved`. A `public` question may be
-        answered by the run's own client over HTTP, and any other only by the operator.
+        answered by the run's own client over HTTP, and any other only by the operator. `deadline` is in seconds from
+        when it is first asked, and a later `Resume` that does not answer it gives it the answer `default`.
         """
         visit = self._here()
         if visit.scope.run.journal is None:
@@ -113,7 +138,7 @@ class Context(Generic[State, Deps]):
             raise PauseSignal
         from plait.runtime.questions import interrupt
 
-        return interrupt(visit, info, expects, state, public)
+        return interrupt(visit, info, expects, state, public, deadline, default)
 
     async def emit(self, value: Any) -> None:
         """Send a value to whoever reads `events()`."""
@@ -130,19 +155,31 @@ class Context(Generic[State, Deps]):
         return await pieces.once(self._here(), name, fn, args, kwargs)
 
     @overload
-    async def map(self, fn: Runnable[Any, T], items: Iterable[Any], *, limit: int | None = None) -> list[T]: ...
-    @overload
     async def map(
-        self, fn: Callable[..., Awaitable[T]], items: Iterable[Any], *, limit: int | None = None
+        self, fn: Runnable[Any, T], items: Iterable[Any], *, limit: int | None = None, queue: str | None = None
     ) -> list[T]: ...
     @overload
-    async def map(self, fn: Callable[..., T], items: Iterable[Any], *, limit: int | None = None) -> list[T]: ...
-    async def map(self, fn: Any, items: Iterable[Any], *, limit: int | None = None) -> list[Any]:
+    async def map(
+        self,
+        fn: Callable[..., Awaitable[T]],
+        items: Iterable[Any],
+        *,
+        limit: int | None = None,
+        queue: str | None = None,
+    ) -> list[T]: ...
+    @overload
+    async def map(
+        self, fn: Callable[..., T], items: Iterable[Any], *, limit: int | None = None, queue: str | None = None
+    ) -> list[T]: ...
+    async def map(
+        self, fn: Any, items: Iterable[Any], *, limit: int | None = None, queue: str | None = None
+    ) -> list[Any]:
         """Run `fn` on every item, at most `limit` at a time, and return the results in order.
 
-        Each item is recorded, and may pause, on its own. One that fails cancels the others.
+        Each item is recorded, and may pause, on its own. One that fails cancels the others. On Temporal, `queue` spreads
+        the items over the workers of that task queue, which must have been given `fn`.
         """
-        return await pieces.FanOut(self._here(), fn, list(items), limit).run()
+        return await pieces.FanOut(self._here(), fn, list(items), limit, queue).run()
 
     def _here(self) -> Visit:
         """The piece of this node's work that is calling: a `map` item may well use the context of its node."""
@@ -167,9 +204,9 @@ class SyncContext:
     def once(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._wait(lambda: self._context.once(name, fn, *args, **kwargs))
 
-    def map(self, fn: Any, items: Iterable[Any], *, limit: int | None = None) -> list[Any]:
+    def map(self, fn: Any, items: Iterable[Any], *, limit: int | None = None, queue: str | None = None) -> list[Any]:
         listed = list(items)
-        return self._wait(lambda: self._context.map(fn, listed, limit=limit))
+        return self._wait(lambda: self._context.map(fn, listed, limit=limit, queue=queue))
 
     def _wait(self, start: Callable[[], Awaitable[T]]) -> T:
         return wait_in_run(self._context._here(), start)

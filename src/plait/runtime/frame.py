@@ -6,7 +6,6 @@ starts its successors itself, so the driver wakes only when no job is left, or w
 
 from __future__ import annotations
 
-import asyncio
 import sys
 from collections.abc import Collection
 from contextvars import copy_context
@@ -18,7 +17,7 @@ from plait.runtime import inputs, performing
 from plait.runtime.jobs import Jobs
 from plait.runtime.ports import Ports
 from plait.runtime.rows import Rows
-from plait.runtime.scope import CURRENT, Scope
+from plait.runtime.scope import CURRENT, Scope, cancels
 from plait.runtime.state import State
 from plait.runtime.stepping import isolated
 from plait.runtime.visit import PauseSignal, Visit
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 
 class Frame:
     recorder: Recorder | None = None
-    rows: Rows | None = None
     halted = False
     """Whether a pause is coming, so that nothing more starts."""
     parked = False
@@ -49,7 +47,6 @@ class Frame:
         self.channels = scope.plan.schedule.open()
         self.max_steps = self.limit = max_steps or scope.plan.max_steps or sys.maxsize
         self.jobs = Jobs(self)
-        self.spawn = self.jobs.spawn
         self.ports = Ports(self, outlet)
         self.pending: list[Visit] = []
         self.unsettled = 0
@@ -61,13 +58,13 @@ class Frame:
     async def drive(self, value: Any, is_stream: bool) -> Any:
         """Run the graph on a value or a stream. Returns its output, if that is not streamed or must be recorded."""
         self.context = copy_context()
+        outside = CURRENT.get()
         try:
             self._begin(value, is_stream)
             del value
             while self.jobs.error is None:
                 if self.plain and not self.jobs.tasks and not self.pending and Rows.can_run(self):
-                    self.rows = self.rows or Rows(self)
-                    await self.rows.run()
+                    await Rows(self).run()
                 elif (lone := self.dispatch(may_inline=True)) is not None:
                     await self._run_inline(lone)
                 elif self.jobs.tasks:
@@ -81,7 +78,8 @@ class Frame:
         finally:
             if self.ports.intake is not None:
                 await self.ports.close()
-            del self.jobs.frame, self.ports.frame, self.spawn  # so that a run is freed at once, with no collector
+            CURRENT.set(outside)
+            del self.jobs.frame, self.ports.frame  # so that a run is freed at once, with no collector
 
     def _begin(self, value: Any, is_stream: bool) -> None:
         scope, plan = self.scope, self.plan
@@ -129,6 +127,8 @@ class Frame:
             batch = ready.copy()
             ready.clear()
             self.unsettled += len(batch)
+            if self.plain and (len(batch) > 1 or self.jobs.tasks) and self._may_start():
+                batch = self.jobs.spawn_simple(batch)
             for index, arrivals in batch:
                 visit = Visit(self.scope, nodes[index], self.visit)
                 visit.arrivals = arrivals
@@ -164,16 +164,13 @@ class Frame:
 
     def _launch(self, visit: Visit) -> None:
         node = visit.node
-        if self.plain and node.simple and not node.threaded and Rows.is_simple(visit.arrivals) and not node.branches:
-            self.jobs.spawn_simple(visit)
-            return
         streams = self._prepare(visit)
         if node.index == SINK:
             self.ports.reach_end(visit)
             return
         if self.recorder:
             self.recorder.launch(visit)
-        self.spawn(visit, partial(performing.perform, self))
+        self.jobs.spawn(visit, partial(performing.perform, self))
         if streams:
             visit.feed = Feed(node.output_type)
             visit.flow = Flow(visit.feed)
@@ -181,15 +178,14 @@ class Frame:
                 self._publish(visit)
 
     async def _run_inline(self, visit: Visit) -> None:
-        visit.in_place = self.plain and self.visit.parent is None and self.visit.scope is self.scope
-        cancels = self.jobs.cancels()
+        visit.in_place = self.plain and self.visit.is_top
+        before = cancels()
         try:
             await isolated(performing.perform(self, visit), self.context.copy())
         except BaseException as error:
-            if self.jobs.cancels() > cancels:
-                raise asyncio.CancelledError from None
-            self.jobs.ended(visit, error)
-        await self.jobs.breathe(cancels)
+            self.jobs.ended_inline(visit, error, before)
+        self.scope.check_cancel(before)
+        await self.jobs.breathe()
 
     def publish(self, visit: Visit) -> None:
         """A job's stream is about to be made, so its readers can start."""
@@ -207,7 +203,7 @@ class Frame:
         """Settle a visit: now, or in a job if it has branches to ask."""
         if visit.node.branches:
             job = Visit(self.scope, visit.node, self.visit)
-            self.spawn(job, lambda _: performing.choose(self, visit, output))
+            self.jobs.spawn(job, lambda _: performing.choose(self, visit, output))
         else:
             self.settle(visit, output, ())
 

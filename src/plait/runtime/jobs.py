@@ -8,9 +8,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from plait.runtime.inputs import Work
-from plait.runtime.scope import CURRENT
+from plait.runtime.scope import CURRENT, cancels
 from plait.runtime.visit import PauseSignal, Visit
-from plait.streams.tasks import wait_out
+from plait.schedule import Arrivals
+from plait.streams.feed import Flow
+from plait.streams.tasks import cancel, wait_out
 
 if TYPE_CHECKING:
     from plait.runtime.frame import Frame
@@ -34,14 +36,30 @@ class Jobs:
 
     def spawn(self, visit: Visit, work: Work) -> None:
         """Run `work(visit)` as a job. When it ends, so does the visit's feed."""
-        if self.error is None:
-            self.tasks[visit] = self.loop.create_task(self._job(visit, work), context=self.frame.context.copy())
-        else:
-            self.tasks[visit] = task = self.loop.create_task(self._job(visit, work))
-            task.cancel()
+        # Not create_task: an eager task factory would run the job before the frame has finished launching it.
+        self.tasks[visit] = task = asyncio.Task(
+            self._job(visit, work), loop=self.loop, context=self.frame.context.copy()
+        )
+        if self.error is not None:
+            cancel(task)
 
-    def spawn_simple(self, visit: Visit) -> None:
-        self.tasks[visit] = self.loop.create_task(self._simple_job(visit), context=self.frame.context.copy())
+    def spawn_simple(self, ready: list[tuple[int, Arrivals]]) -> list[tuple[int, Arrivals]]:
+        """In a plain frame, start those of the ready nodes that use no feature, and return the others."""
+        frame, loop, tasks, others = self.frame, self.loop, self.tasks, []
+        scope, parent, nodes, fresh = frame.scope, frame.visit, frame.plan.nodes, frame.context.copy
+        for entry in ready:
+            node, arrivals = nodes[entry[0]], entry[1]
+            if (
+                node.simple
+                and not (node.threaded or node.branches)
+                and len(arrivals) == 1
+                and type(value := arrivals[0][1]) is not Flow
+            ):
+                visit = Visit(scope, node, parent)
+                tasks[visit] = asyncio.Task(self._simple_job(visit, value), loop=loop, context=fresh())
+            else:
+                others.append(entry)
+        return others
 
     async def _job(self, visit: Visit, work: Work) -> None:
         try:
@@ -53,20 +71,21 @@ class Jobs:
         else:
             self._leave(visit, None)
 
-    async def _simple_job(self, visit: Visit) -> None:
+    async def _simple_job(self, visit: Visit, value: Any) -> None:
         """`_job` and `perform` for a node with no feature in use, which halves the cost of a wide fan-out."""
         CURRENT.set(visit)
         try:
             try:
-                output = await visit.node.simple(visit.arrivals[0][1])  # type: ignore[misc]
+                output = await visit.node.simple(value)  # type: ignore[misc]
             except BaseException as error:
                 await visit.end(error)
                 raise
             if visit.owned or visit.paused:
                 await visit.end()
             visit.closed = True
-            self.frame.channels.report(visit.node.index, output, ())
-            self.frame.unsettled -= 1
+            frame = self.frame
+            frame.channels.report(visit.node.index, output, ())
+            frame.unsettled -= 1
         except BaseException as error:
             self._leave(visit, error)
         else:
@@ -109,7 +128,7 @@ class Jobs:
                 failed.add(visit.feed)
                 spared.append(task)
             else:
-                task.cancel()
+                cancel(task)
         if self.waiter is not None and not self.waiter.done():
             self.waiter.set_result(None)
 
@@ -128,7 +147,7 @@ class Jobs:
                 await asyncio.wait(self.spared, timeout=_GRACE_S)
         finally:
             for task in self.spared:
-                task.cancel()
+                cancel(task)
             try:
                 await wait_out(list(self.tasks.values()))
             finally:
@@ -136,16 +155,15 @@ class Jobs:
                     if visit.feed is not None:
                         visit.feed.end(self.error)
 
-    @staticmethod
-    def cancels() -> int:
-        """How often the driver's task has been cancelled. A node that runs in it may swallow that, and this tells."""
-        task: Any = asyncio.current_task()
-        return task.cancelling()  # type: ignore[no-any-return]
+    def ended_inline(self, visit: Visit, error: BaseException, before: int) -> None:
+        """Like `ended`, for a visit that ran in the driver's task, where a cancellation may be the driver's own."""
+        if isinstance(error, asyncio.CancelledError) and cancels() > before:
+            raise error
+        self.frame.scope.check_cancel(before)
+        self.ended(visit, error)
 
-    async def breathe(self, cancels: int) -> None:
-        """After a node that ran in the driver's task: honour a cancel, and let other tasks run now and then."""
-        if self.cancels() > cancels:
-            raise asyncio.CancelledError
+    async def breathe(self) -> None:
+        """After a node that ran in the driver's task, let other tasks run now and then."""
         if not self.due:
             self.due = monotonic() + SLICE_S
         elif monotonic() > self.due:

@@ -81,16 +81,20 @@ async def streamed(
         while cursors or not task.done():
             if not cursors:
                 await sleep(waiters)
-            elif batch := cursors[0].take():
-                if batched:
-                    yield batch
-                else:
-                    for chunk in batch:
+                continue
+            cursor = cursors[0]
+            while True:
+                if batch := cursor.chunks[cursor.index :]:
+                    cursor.index += len(batch)
+                    for chunk in (batch,) if batched else batch:
                         yield chunk
-            elif cursors[0].exhausted:
-                cursors.popleft().close()
-            elif (waiter := cursors[0].advance()) is not None:
-                await waiter
+                if cursor.index < len(cursor.chunks):
+                    continue
+                if cursor.feed.ended and cursor.page.next is None:
+                    break
+                if (hunger := cursor.advance()) is not None:
+                    await hunger
+            cursors.popleft().close()
         task.result()
     finally:
         for cursor in cursors:

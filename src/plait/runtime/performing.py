@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable
 from typing import TYPE_CHECKING, Any
 
 from plait.annotations import FieldError, updated
@@ -75,15 +74,14 @@ async def choose(frame: Frame, visit: Visit, output: Any) -> None:
         frame.settle(visit, output, await route(router, output))
 
 
-async def start(visit: Visit, attempt: Visit, value: Any) -> body.Started:
-    """Start the node's own code. This is what middleware wraps."""
+async def _start(visit: Visit, value: Any) -> body.Started:
     visit.attempts += 1
     form = visit.form
     if form.takes_stream and not isinstance(value, Stream):
-        value = Stream(value) if isinstance(value, AsyncIterable) else attempt.read(value)
+        value = visit.read(value)
     if visit.scope.watch is not None:
         await visit.scope.watch.started(visit, value)
-    return nesting.start(attempt, value) if form.style == "graph" else body.start(attempt, form, value)
+    return nesting.start(visit, value) if form.style == "graph" else body.start(visit, form, value)
 
 
 async def _input(frame: Frame, visit: Visit) -> Any:
@@ -92,11 +90,11 @@ async def _input(frame: Frame, visit: Visit) -> Any:
     if visit.sources:
         await inputs.await_orderings(visit, arrivals)
     if (node.pre or visit.form).takes_stream:
-        value = visit.read(inputs.open_stream(visit, arrivals, frame.spawn))
+        value = visit.read(inputs.open_stream(visit, arrivals, frame.jobs.spawn))
     elif node.direct and len(arrivals) == 1:
         value = await body.value_of(visit, arrivals[0][1]) if visit.sources else arrivals[0][1]
     else:
-        value = await inputs.assemble(visit, arrivals, frame.spawn)
+        value = await inputs.assemble(visit, arrivals, frame.jobs.spawn)
     if (pre := node.pre) is None:
         return value
     state = find_state(visit, pre.state_type)
@@ -117,7 +115,7 @@ async def _produce(frame: Frame, visit: Visit, value: Any) -> Any:
         made = endpoint(value, visit.context(form.state_type))
         streams = made.streams
     else:
-        made, streams = await start(visit, visit, value), form.gives_stream
+        made, streams = await _start(visit, value), form.gives_stream
     if streams and (endpoint or (scope.watch and scope.watch.sinks)):
         visit.own(made := outgoing(visit, made, shown=form.gives_stream))
 

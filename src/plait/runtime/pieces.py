@@ -14,7 +14,7 @@ from plait.runtime import body
 from plait.runtime.scope import CURRENT
 from plait.runtime.stepping import carry_on
 from plait.runtime.visit import PauseSignal, Visit
-from plait.streams.tasks import wait_out
+from plait.streams.tasks import cancel, wait_out
 
 if TYPE_CHECKING:
     from plait.journal.codec import Classes
@@ -63,13 +63,16 @@ def _classes(visit: Visit, form: Form, fn: Any) -> Classes | None:
     return classes_for(visit, form, fn)
 
 
-async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None) -> Any:
+async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None, queue: str | None = None) -> Any:
     if classes is not None:
         from plait.runtime.recording import perform_once
 
-        return await perform_once(piece, classes, lambda: perform(piece, form, value, None))
+        return await perform_once(piece, classes, lambda: perform(piece, form, value, None, queue))
     try:
-        result = await body.whole(piece, form, body.start(piece, form, value))
+        if queue and (host := piece.scope.run.host) is not None:
+            result = await body.whole(piece, form, host.place(piece, queue, form, value))
+        else:
+            result = await body.whole(piece, form, body.start(piece, form, value))
     except BaseException as error:
         await piece.end(error)
         raise
@@ -82,12 +85,17 @@ async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None)
 class FanOut:
     """One `ctx.map`. Items run in the calling task for as long as none of them waits, and in tasks from then on."""
 
-    def __init__(self, visit: Visit, fn: Any, items: list[Any], limit: int | None) -> None:
+    def __init__(self, visit: Visit, fn: Any, items: list[Any], limit: int | None, queue: str | None) -> None:
         if limit is not None and limit < 1:
             raise UsageError(f"the limit of a map must be at least 1, not {limit}")
         fn = getattr(fn, "invoke", fn)
-        self.visit, self.items, self.form = visit, items, Form(fn)
-        self.limit = limit or len(items)
+        form = visit.node.mapped
+        if form is None or form.fn != fn:
+            form = Form(fn)
+            if getattr(fn, "__self__", visit) is visit.node.spec.body:  # which keeps nothing of this run alive
+                visit.node.mapped = form
+        self.visit, self.items, self.form = visit, items, form
+        self.limit, self.queue = limit or len(items), queue
         self.classes = _classes(visit, self.form, fn)
         self.segment: Callable[[int], Any]
         if self.classes is None:
@@ -140,7 +148,7 @@ class FanOut:
                 continue
             self.host = host = asyncio.current_task()
             assert host is not None
-            cancels = host.cancelling()
+            before = host.cancelling()
             self._fill(self.limit - 1)
             try:
                 await carry_on(work, run, signal)
@@ -148,8 +156,8 @@ class FanOut:
                 if self.host is None:  # a failed item has cancelled this task, to reach the item that runs in it
                     host.uncancel()
                 self.host = None
-            if host.cancelling() > cancels:
-                raise asyncio.CancelledError
+            if not isinstance(self.error, asyncio.CancelledError):
+                self.visit.scope.check_cancel(before)
             return
 
     def _may_start(self) -> bool:
@@ -164,16 +172,16 @@ class FanOut:
         return True
 
     def _fill(self, limit: int) -> None:
-        create_task, tasks = self.visit.scope.run.loop.create_task, self.tasks
+        loop, tasks = self.visit.scope.run.loop, self.tasks
         while len(tasks) < limit and self._may_start():
-            tasks[self.started] = create_task(self._item(self.started), context=self.context.copy())
+            tasks[self.started] = asyncio.Task(self._item(self.started), loop=loop, context=self.context.copy())
             self.started += 1
 
     async def _item(self, index: int) -> None:
         piece = self.visit.piece(self.segment(index))
         CURRENT.set(piece)
         try:
-            self.results[index] = await perform(piece, self.form, self.items[index], self.classes)
+            self.results[index] = await perform(piece, self.form, self.items[index], self.classes, self.queue)
         except PauseSignal:
             self.paused = True
         except BaseException as error:
@@ -191,7 +199,7 @@ class FanOut:
             return
         self.error = error
         for task in self.tasks.values():
-            task.cancel()
+            cancel(task)
         if self.host is not None and self.host is not asyncio.current_task():
             self.host.cancel()
             self.host = None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from plait.errors import UsageError
 from plait.runtime import threads
+from plait.streams.tasks import cancel
 
 if TYPE_CHECKING:
     from plait.runtime.visit import Visit
@@ -45,7 +46,7 @@ class Portal:
         try:
             future.result()
         except KeyboardInterrupt:
-            self.loop.call_soon_threadsafe(task.cancel)
+            self.loop.call_soon_threadsafe(cancel, task)
             future.result()
             raise
         return task.result()
@@ -62,7 +63,7 @@ class Portal:
                 if interruption is not None and interruption is not error:
                     raise  # a second Ctrl-C does not wait for the clean-up
                 interruption = error
-                task.cancel()
+                cancel(task)
         if interruption is not None:
             if not task.cancelled():
                 task.exception()

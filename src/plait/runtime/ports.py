@@ -31,7 +31,7 @@ class Ports:
 
     def take_in(self, start: Visit, chunks: AsyncIterable[Any]) -> Flow[Any]:
         self.source, self.feed = chunks, Feed[Any](self.frame.plan.input_type)
-        self.intake = asyncio.create_task(self._take_in(start), context=self.frame.context.copy())
+        self.intake = asyncio.Task(self._take_in(start), context=self.frame.context.copy())
         return Flow(self.feed)
 
     async def _take_in(self, start: Visit) -> None:
@@ -79,7 +79,7 @@ class Ports:
         if self.outlet is None:
             return
         if any(type(output) is Flow and inputs.is_ordering(visit, link) for link, output in visit.arrivals):
-            frame.spawn(visit, self._send_later)
+            frame.jobs.spawn(visit, self._send_later)
         else:
             self._send(visit)
 
@@ -91,7 +91,7 @@ class Ports:
         assert self.outlet is not None
         arrivals, visit.arrivals = visit.arrivals, []
         is_shown = self.shown is not None and any(output is self.shown for _, output in arrivals)
-        flow = inputs.open_stream(visit, arrivals, self.frame.spawn)
+        flow = inputs.open_stream(visit, arrivals, self.frame.jobs.spawn)
         self.sent = flow.feed
         if self.frame.recorder or self.frame.scope.watch:
             self.kept = flow if self.frame.recorder or self.frame.plan.as_node.has_plain_form else Flow.of(())
@@ -108,6 +108,6 @@ class Ports:
         if self.end.node.direct and len(arrivals) == 1:
             return await body.value_of(self.end, arrivals[0][1])
         try:
-            return await inputs.assemble(self.end, arrivals, self.frame.spawn)
+            return await inputs.assemble(self.end, arrivals, self.frame.jobs.spawn)
         finally:
             await self.end.end()

@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from plait.graph.plan import PlanNode
 from plait.runtime import body, routing, threads
 from plait.runtime.jobs import SLICE_S
-from plait.runtime.scope import CURRENT
+from plait.runtime.scope import CURRENT, cancels
 from plait.runtime.stepping import carry_on, isolated
 from plait.runtime.visit import Visit
-from plait.schedule import Arrivals
 from plait.streams import Stream
 from plait.streams.feed import Flow
 
@@ -36,19 +35,14 @@ class Rows:
     def __init__(self, frame: Frame) -> None:
         self.scope, self.parent, self.channels, self.limit = frame.scope, frame.visit, frame.channels, frame.limit
         self.jobs = frame.jobs
-        self.context = frame.context.copy()
-        self.context.run(CURRENT.set, self)
 
     @staticmethod
     def can_run(frame: Frame) -> bool:
         ready = frame.channels.ready
         if len(ready) != 1 or frame.channels.steps > frame.limit or frame.halted:
             return False
-        return frame.plan.nodes[ready[0][0]].simple is not None and Rows.is_simple(ready[0][1])
-
-    @staticmethod
-    def is_simple(arrivals: Arrivals) -> bool:
-        return len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
+        ((index, arrivals),) = ready
+        return frame.plan.nodes[index].simple is not None and len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
 
     def here(self) -> Visit | None:
         if self.visit is None and self.node is not None:
@@ -57,9 +51,10 @@ class Rows:
 
     async def run(self) -> None:
         """Go on for as long as exactly one simple node is ready. This is the hot loop, so it is flat."""
-        channels, nodes, fresh = self.channels, self.scope.plan.nodes, self.context.copy
+        CURRENT.set(self)
+        channels, nodes, fresh = self.channels, self.scope.plan.nodes, copy_context
         ready = channels.ready
-        cancels, due = self.jobs.cancels(), monotonic() + SLICE_S
+        before, due = cancels(), monotonic() + SLICE_S
         index, ((_, value),) = ready.pop()
         node: Any = nodes[index]
         while True:
@@ -86,13 +81,12 @@ class Rows:
                 else:
                     chosen, due = await isolated(self._route(value), fresh()), 0
             except BaseException as error:
-                return await self._fail(error, cancels)
+                return await self._fail(error, before)
             if (now := monotonic()) > due:
                 self.node = None
                 if due:
                     await asyncio.sleep(0)
-                if self.jobs.cancels() > cancels:
-                    raise asyncio.CancelledError
+                self.scope.check_cancel(before)
                 if self.jobs.error is not None:
                     return None
                 due = monotonic() + SLICE_S if due else now + SLICE_S
@@ -149,7 +143,7 @@ class Rows:
         await self.visit.end(error)
         self.visit = None
 
-    async def _fail(self, error: BaseException, cancels: int) -> None:
+    async def _fail(self, error: BaseException, before: int) -> None:
         """The visit stays, closed, so that a thread which is left running is refused whatever it asks."""
         visit = self.here()
         assert visit is not None
@@ -157,10 +151,8 @@ class Rows:
             await visit.end(error)
         except BaseException as later:
             error = later
-        if self.jobs.cancels() > cancels:
-            raise asyncio.CancelledError from None
         self.jobs.frame.unsettled += 1
-        self.jobs.ended(visit, error)
+        self.jobs.ended_inline(visit, error, before)
 
 
 def _is_unfinished(output: Any) -> bool:

@@ -12,7 +12,8 @@ from plait.errors import UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
 from plait.graph.definition import END, START, Definition, EdgeSpec, In, NodeSpec, Out
 from plait.graph.plan import Plan
-from plait.runtime.call import Call, Settings, call_directly, unobserved_caller
+from plait.runtime.call import Call, call_directly, unobserved_caller
+from plait.runtime.call import Settings as Settings
 from plait.runtime.nesting import streamed
 from plait.runtime.resume import Migration, Resume
 from plait.runtime.selectors import Assigned, assigned
@@ -53,6 +54,7 @@ class Runnable(Generic[In, Out]):
     def __init__(self, compiled: Runnable[In, Out] | None = None) -> None:
         if compiled is not None:
             self._graph, self._bound = compiled._graph, compiled._bound
+            self._plan().as_node.kind = self.kind
 
     async def invoke(self, input: In | Resume, /, **settings: Unpack[Settings]) -> Out:
         """A value in, a value out."""
@@ -112,6 +114,12 @@ class Runnable(Generic[In, Out]):
         from plait.graph.description import describe
 
         return describe(self._plan())
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """A notebook shows a graph as its picture."""
+        from plait.draw.notebook import bundle
+
+        return bundle(self.describe()) if self._graph else {}
 
     def bind(self, **binding: Unpack[Binding]) -> Self:
         """The same graph with other settings, without compiling it again."""

@@ -10,16 +10,19 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from plait.errors import Path, PlaitError
+from plait.streams.tasks import doomed
 
 if TYPE_CHECKING:
+    from plait.graph.forms import Form
     from plait.graph.plan import Plan
     from plait.journal.codec import Classes
     from plait.journal.journal import Journal
+    from plait.runtime.listeners import Listener
     from plait.runtime.portal import Portal
     from plait.runtime.selectors import Selector
     from plait.runtime.state import State
     from plait.runtime.visit import Visit
-    from plait.runtime.watch import Listener, Watch
+    from plait.runtime.watch import Watch
     from plait.runtime.wiring import Wiring
 
 E = TypeVar("E", bound=PlaitError)
@@ -38,10 +41,24 @@ def current_visit() -> Visit | None:
     return None if place is None else place.here()
 
 
+def cancels() -> int:
+    """How often the current task has been cancelled."""
+    task: Any = asyncio.current_task()
+    return task.cancelling()  # type: ignore[no-any-return]
+
+
+class Host(Protocol):
+    """Whoever drives a run as one of many machines. A run in one process has none."""
+
+    def place(self, visit: Visit, queue: str, form: Form, value: Any) -> Any:
+        """Start a node's body or a `map` item on the workers of a queue, like `body.start`."""
+
+
 class Run:
     """One call from outside, with all that joins it."""
 
     journal: Journal | None = None
+    host: Host | None = None
     portal: Portal | None = None
     """The calling thread, if it is blocked in `sync` and free to run a `def` node itself."""
     pausing = False
@@ -85,6 +102,8 @@ class Scope:
     """Whether somebody reads chunks as they come, so that a node with several forms should stream."""
     live = False
     """Whether this graph's output chunks reach a caller, from whom they cannot be taken back."""
+    limits: Sequence[asyncio.Timeout] = ()
+    """The timeouts that end this part of the run."""
     private_inputs: Collection[int] = ()
     private_outputs: Collection[int] = ()
 
@@ -96,6 +115,19 @@ class Scope:
         scope.__dict__ = self.__dict__.copy()
         scope.path, scope.depth = path, self.depth + 1
         return scope
+
+    def check_cancel(self, before: int) -> None:
+        """Stop if the code that has just run in this task swallowed the run's cancellation.
+
+        `before` is what `cancels()` gave beforehand. A higher count does not prove it: before Python 3.13, a
+        `TaskGroup` whose task fails leaves the count raised.
+        """
+        task: Any = asyncio.current_task()
+        if task.cancelling() > before:
+            if task in doomed or any(limit.expired() for limit in self.limits):
+                raise asyncio.CancelledError
+            while task.cancelling() > before:
+                task.uncancel()
 
     def error(self, kind: type[E], message: str, path: Path | None = None) -> E:
         """An error of this graph, which keeps its class on the way up."""

@@ -27,9 +27,10 @@ def carry_on(work: Coroutine[Any, Any, T], run: Callable[..., Any], signal: Any)
             try:
                 yield signal
             except BaseException as error:
-                step, argument = work.throw, error
+                thrown = [error]  # thrown from outside this block, or the node would find it in sys.exc_info()
             else:
-                step, argument = work.send, None  # type: ignore[assignment]
-            signal = run(step, argument)
+                signal = run(work.send, None)
+                continue
+            signal = run(work.throw, thrown.pop())
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]

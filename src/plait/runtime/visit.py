@@ -187,7 +187,7 @@ class Visit:
         if self.scope.run.owns(error) or not isinstance(error, Exception | asyncio.CancelledError):
             return error
         cause = type(error).__name__
-        if str(error) and not self.private_input:
+        if str(error) and not (self.private_input or self.private_output):
             cause = f"{cause}: {error}"
         blamed = self.scope.error(NodeRunError, f"{show_path(self.path)} raised {cause}", self.path)
         blamed.__cause__ = _without_own_frames(error)

@@ -45,16 +45,32 @@ class Dag(Schedule):
             self.cyclic = True
             self.refusals = (endless_cycles(topology) or self._nest()) if loops else self._refuse_cycles()
         self.held = self.slots
-        if eager:
-            self.straight = {
-                node: target
-                for node, out in enumerate(topology.outgoing)
-                if len(out) == 1
-                and len(topology.incoming[target := links[out[0]].target]) == 1
-                and self.after[node] == [target]
-                and not links[out[0]].conditional
-                and out[0] in self.triggers
-            }
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        """Sort each node's links by how much the channels must do for them."""
+        links, incoming, triggers = self.topology.links, self.topology.incoming, self.triggers
+        self.soles: list[list[tuple[int, int, bool]]] = []
+        """Links that alone decide whether their target runs, so that it needs no inbox and no countdown."""
+        self.sends: list[list[tuple[int, int, bool, int | None, bool]]] = []
+        straight = {}
+        for node, out in enumerate(self.topology.outgoing):
+            soles, sends, after = [], [], set(self.after[node])
+            for index in out:
+                _, target, conditional, *_ = links[index]
+                if len(incoming[target]) == 1 and target in after and index in triggers:
+                    soles.append((index, target, conditional))
+                    after.remove(target)
+                else:
+                    sends.append((index, target, conditional, self.slots.get(index), index in triggers))
+            self.soles.append(soles)
+            self.sends.append(sends)
+            if soles:
+                self.after[node] = [member for member in self.after[node] if member in after]
+                if len(out) == 1 and not soles[0][2] and self.eager:
+                    straight[node] = soles[0][1]
+        self.straight = straight
+        self.soles += [[]] * len(self.laps)
 
     def open(self) -> Channels:
         return DagChannels(self) if self.eager else BarrierChannels(self)
@@ -150,7 +166,7 @@ class DagChannels(Channels):
         self.found = self.ready
         self.inboxes: dict[int, dict[int, Any]] = {}
         self.held: dict[int, dict[int, tuple[int, Any]]] = {}
-        self.triggered: dict[int, None] = {}
+        self.triggered: dict[int, None] = {}  # an empty set is three times the size
         self.countdown: dict[int, int] = {}
         self.unsettled: dict[int, int] = {}
         """For each loop that is in a lap, how many of its last members have yet to settle."""
@@ -161,36 +177,39 @@ class DagChannels(Channels):
 
     def report(self, node: int, output: Any, chosen: Collection[int]) -> None:
         # This runs for every node, so it is flat: each call of a helper would add a tenth to the cost of a node.
-        dag = self.dag
-        links, triggered, inboxes = dag.topology.links, self.triggered, self.inboxes
-        for index in dag.topology.outgoing[node]:
-            link = links[index]
-            target = link.target
-            if not link.conditional or target in chosen:
-                if index in dag.slots:
-                    self.held.setdefault(target, {})[dag.slots[index]] = index, output
+        dag, inboxes = self.dag, self.inboxes
+        for link, target, conditional, slot, triggers in dag.sends[node]:
+            if not conditional or target in chosen:
+                if slot is not None:
+                    self.held.setdefault(target, {})[slot] = link, output
                 elif target in inboxes:
-                    inboxes[target][index] = output
+                    inboxes[target][link] = output
                 else:
-                    inboxes[target] = {index: output}
-                if index in dag.triggers:
-                    triggered[target] = None
+                    inboxes[target] = {link: output}
+                if triggers:
+                    self.triggered[target] = None
 
         settled = [node]
         for member in settled:
-            opened = dag.after[member]
+            for link, target, conditional in dag.soles[member]:
+                if member == node and (not conditional or target in chosen):
+                    self.found.append((target, [(link, output)]))
+                else:
+                    settled.append(target)
+            for opened in dag.after[member]:
+                if (waits := dag.waits[opened]) > 1 and (waits := self.countdown.pop(opened, waits)) > 1:
+                    self.countdown[opened] = waits - 1
+                elif opened in dag.laps:
+                    self._open_loop(opened, settled)
+                else:
+                    self._open_node(opened, settled)
             if member in dag.closes:
                 loop = dag.closes[member]
-                self.unsettled[loop] -= 1
-                if not self.unsettled[loop]:
-                    self._open_loop(loop, settled)
-            for member in opened:
-                if (waits := dag.waits[member]) > 1 and (waits := self.countdown.pop(member, waits)) > 1:
-                    self.countdown[member] = waits - 1
-                elif member in dag.laps:
-                    self._open_loop(member, settled)
+                if self.unsettled[loop] > 1:
+                    self.unsettled[loop] -= 1
                 else:
-                    self._open_node(member, settled)
+                    self._open_loop(loop, settled)
+            node = -1  # all that settles from here on was skipped, even this node in its next lap
 
     def _open_node(self, node: int, settled: list[int]) -> None:
         inbox = self.inboxes.pop(node, None)

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from plait.errors import StreamClosedError
 from plait.streams.concat import concat
+from plait.streams.hunger import Hunger, feed_all
 from plait.streams.tasks import sleep, wake
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Feed(Generic[T]):
         self.error: BaseException | None = None
         self.readers: list[Cursor[T]] = []
         self.taps: list[Cursor[T]] = []
-        self.hungry: list[asyncio.Future[None]] = []
+        self.hungry: list[Hunger] = []
         self.stalled: list[asyncio.Future[None]] = []
         self.joining: list[asyncio.Future[None]] = []
 
@@ -53,7 +54,7 @@ class Feed(Generic[T]):
         chunks = self.page.chunks
         chunks.append(chunk)
         if self.hungry:
-            wake(self.hungry)
+            feed_all(self.hungry)
         return len(chunks) >= PAGE
 
     async def make_room(self) -> None:
@@ -79,7 +80,8 @@ class Feed(Generic[T]):
         if not self.ended:
             self.ended = True
             self.error = error
-            wake(self.hungry)
+            if self.hungry:
+                feed_all(self.hungry)
             wake(self.joining)
 
     async def finished(self) -> None:
@@ -127,13 +129,14 @@ class Cursor(Generic[T]):
     It holds the writer back from its first read, or from `hold()`, until it is closed. A `tap` never does.
     """
 
-    __slots__ = ("chunks", "feed", "group", "index", "page")
+    __slots__ = ("chunks", "feed", "group", "index", "loop", "page")
 
     def __init__(self, flow: Flow[T], *, tap: bool = False) -> None:
         self.feed = flow.feed
         self.page = flow.first
         self.chunks = flow.first.chunks
         self.index = 0
+        self.loop: asyncio.AbstractEventLoop | None = None
         self.group: list[Cursor[T]] | None = None
         if tap:
             self.group = self.feed.taps
@@ -155,26 +158,17 @@ class Cursor(Generic[T]):
         self.index = index + 1
         return self.chunks[index]
 
-    def take(self) -> list[T]:
-        """The chunks that can be read from this page without waiting."""
-        chunks = self.chunks[self.index :]
-        self.index += len(chunks)
-        return chunks
-
-    @property
-    def exhausted(self) -> bool:
-        return self.feed.ended and self.page.next is None and self.index == len(self.chunks)
-
     def rest(self) -> Flow[T]:
         """The stream from the start of this page."""
         flow = Flow(self.feed)
         flow.first = self.page
         return flow
 
-    def advance(self) -> asyncio.Future[None] | None:
+    def advance(self) -> Hunger | None:
         """At the end of a page's chunks: turn the page, or give a future for more, or raise the stream's end."""
         feed = self.feed
-        if self.group is None:
+        if self.loop is None:
+            self.loop = asyncio.get_running_loop()
             self.hold()
         if (page := self.page.next) is not None:
             self.page, self.chunks, self.index = page, page.chunks, 0
@@ -182,7 +176,8 @@ class Cursor(Generic[T]):
             return None
         if feed.ended:
             raise feed.error or StopAsyncIteration
-        return sleep(feed.hungry)
+        feed.hungry.append(hunger := Hunger(self.loop))
+        return hunger
 
     def close(self) -> None:
         """Stop holding the writer back, and let go of the buffer."""
@@ -193,7 +188,8 @@ class Cursor(Generic[T]):
         self.feed.end(StreamClosedError("this stream was closed before it was read to its end"))
         self.page, self.chunks, self.index = self.feed.page, [], 0
         wake(feed.stalled)
-        wake(feed.hungry)
+        if feed.hungry:
+            feed_all(feed.hungry)
 
     async def aclose(self) -> None:
         self.close()

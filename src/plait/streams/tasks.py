@@ -3,8 +3,12 @@
 import asyncio
 from collections.abc import Collection, Coroutine
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
+
+doomed: WeakSet[asyncio.Future[Any]] = WeakSet()
+"""The tasks that `cancel` has been called on."""
 
 
 async def wait_out(futures: Collection[asyncio.Future[Any]]) -> None:
@@ -22,21 +26,41 @@ async def wait_out(futures: Collection[asyncio.Future[Any]]) -> None:
         raise cancelled
 
 
-async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
-    """Cancel the tasks once, and wait until their `finally` blocks have run."""
-    for task in tasks:
+def cancel(task: asyncio.Future[Any]) -> None:
+    """Cancel a task for good, and only once, so that its clean-up is not cut short."""
+    if not task.done() and task not in doomed:
+        doomed.add(task)
         task.cancel()
+
+
+async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks, and wait until their `finally` blocks have run."""
+    for task in tasks:
+        cancel(task)
     await wait_out(tasks)
 
 
 async def apart(coroutine: Coroutine[Any, Any, T]) -> T:
     """Await a coroutine in a task of its own, which is cancelled only once however often the caller is."""
-    task = asyncio.get_running_loop().create_task(coroutine)
+    loop = asyncio.get_running_loop()
+    task, ended = loop.create_task(coroutine), _Ended(loop=loop)
+    task.add_done_callback(ended)
     try:
-        return await asyncio.shield(task)
+        await ended
     except asyncio.CancelledError:
         await stop([task])
         raise
+    return task.result()
+
+
+class _Ended(asyncio.Future[None]):
+    """A future that is its own callback. `asyncio.shield` takes five more objects, which shows with many runs."""
+
+    __slots__ = ()
+
+    def __call__(self, _: object) -> None:
+        if not self.done():
+            self.set_result(None)
 
 
 async def close(iterator: object) -> None:
