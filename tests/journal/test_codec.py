@@ -78,9 +78,6 @@ class Packed(msgspec.Struct, frozen=True, cache_hash=True):
     n: int
     tags: tuple = msgspec.field(default_factory=tuple)
 
-    def __post_init__(self):
-        msgspec.structs.force_setattr(self, "n", self.n * 2)
-
 
 class Roomy(msgspec.Struct, dict=True, gc=True, kw_only=True):
     items: Any

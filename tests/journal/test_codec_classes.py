@@ -203,7 +203,7 @@ def test_a_new_field_gets_its_default_and_a_renamed_one_needs_an_upgrade(make, o
     assert values.load(ref, Classes([new])) == new(amount=5)
 
     values, ref = save("total")
-    with pytest.raises(CodecError, match=r"Order has changed: .* field 'total'.* 'amount' has no default.*upgrades="):
+    with pytest.raises(CodecError, match=r"Order has changed: .* field 'total'.* 'amount' has no default.*Migration"):
         values.check([ref], Classes([new]))
     upgraded = values.load(ref, Classes(upgrades={new: lambda old: {"amount": old["total"]}}))
     assert upgraded == new(amount=5)
@@ -218,3 +218,28 @@ def test_an_enum_member_that_is_gone_is_named():
     with pytest.raises(CodecError, match=r"at \[1\].* member 'DONE'"):
         values.load(ref, Classes([after]))
     assert values.load(ref, Classes(upgrades={after: lambda _: {"name": "CLOSED"}})) == [after.OPEN, after.CLOSED]
+
+
+def test_a_field_whose_type_has_changed_is_refused_only_if_its_value_does_not_fit():
+    def order(hint):
+        return define("Order", "shop", ("amount", hint))
+
+    old = order(int)
+    values, ref = stored(old(5), old)
+    assert values.load(ref, Classes([order(int | None)])).amount == 5
+    new = order(str)
+    with pytest.raises(CodecError, match=r"field 'amount' is now str, and holds int.*Migration"):
+        values.check([ref], Classes([new]))
+    assert values.load(ref, Classes(upgrades={new: lambda old: {"amount": str(old["amount"])}})) == new("5")
+
+
+def test_a_value_that_never_fitted_its_annotation_comes_back_as_it_was():
+    loose = define("Order", "shop", ("amount", int))
+    values, ref = stored(loose("five"), loose)
+    assert values.load(ref, Classes([loose])) == loose("five")
+
+
+def test_a_struct_that_could_not_be_loaded_without_running_its_code_is_refused():
+    doubling = msgspec.defstruct("Doubling", ["n"], namespace={"__post_init__": lambda self: None})
+    with pytest.raises(CodecError, match="Struct with __post_init__"):
+        stored(doubling(1), doubling)

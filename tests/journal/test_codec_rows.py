@@ -5,7 +5,6 @@ import gc
 import random
 import tracemalloc
 import weakref
-import zlib
 from collections import OrderedDict, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -233,53 +232,12 @@ def save_specimens():
     return [values.save(value, CLASSES) for value in specimens()], values.take_new()
 
 
-FORMAT_1 = """
-b5d5ba8d9601a55374617465a0c292a7686973746f7279a47374657090
-
-8d57cc509601a44e6f7465a0c291a7636f6e74656e7490
-
-9fb4b5c8da0104c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3
-a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3
-a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3
-a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3
-a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9
-
-c354e0ad9601a45475726ea0c291a7636f6e74656e7492b45f5f707964616e7469635f707269766174655f5fa95f5f756e7365745f5f
-
-30a9ca159601a44d6f6f64a0c291a46e616d6590
-
-8212f9f0c1bf7ba80752e17028698f03e69ae2b2c5000000006a53f4662cbe136391930000dc00150a93029200029200039502920004c0930ca5
-5f7365656ec0920ba7636f6e74656e749302920005a4474c4144940bcb3ff8000000000000c0c40100930c01920d02910e9204c4094000000000
-000000009205c403eda0809315cb0000000000000000cb3ff00000000000009216a3312e30931701039219c41000000000000000000000000000
-0000019220a16194180003019214c40100920f02941cb3323032362d30312d30325430303a30303a303000921fac4575726f70652f5061726973
-921aaa303030312d30312d3031941ba830313a30303a303000921e941d00cd0e10009110
-
-5310ad24940292000192000600
-
-fe6679a0c1ee15eaace421f293d85a911857e20cf700000006374631f2f24e62bf929301029093141491c3
-
-72566bae940292000192000801
-"""
-
-
-def test_format_1_still_opens():
-    values = Values(enumerate(map(bytes.fromhex, FORMAT_1.split("\n\n")), 1))
-    assert [values.load(ref, CLASSES) for ref in (7, 9)] == specimens()
-
-
-def test_a_damaged_or_missing_row_is_named():
+def test_a_missing_row_is_named():
     refs, rows = save_specimens()
-    for at, (ref, data) in enumerate(rows):
+    for at, (ref, _) in enumerate(rows):
         others = rows[:at] + rows[at + 1 :]
-        for broken in (data[:-1], data[:-1] + bytes([data[-1] ^ 1]), b"", rows[at - 1][1]):
-            with pytest.raises(DamagedStoreError, match=f"row {ref} does not match its checksum"):
-                Values([*others, (ref, broken)])
         with pytest.raises(DamagedStoreError, match=f"row {ref} is missing"):
             Values(others).check(refs, CLASSES)
-
-
-def seal(ref, body):
-    return ref, zlib.crc32(body, ref).to_bytes(4) + body
 
 
 def scramble(node, rng):
@@ -302,7 +260,7 @@ def test_rows_that_are_corrupt_beneath_the_checksum_raise_only_plaits_errors():
     rng, (refs, rows), loaded = random.Random(0), save_specimens(), 0
     for _ in range(3000):
         ref, data = rng.choice(rows + [row for row in rows if len(row[1]) > 200] * 4)
-        broken = [seal(ref, corrupt(data[4:], rng)) if row[0] == ref else row for row in rows]
+        broken = [(ref, corrupt(data, rng)) if row[0] == ref else row for row in rows]
         for use in (
             lambda values: [values.load(ref, CLASSES) for ref in refs],
             lambda values: msgspec.json.encode([*map(values.plain, refs)]),
@@ -317,6 +275,6 @@ def test_rows_that_are_corrupt_beneath_the_checksum_raise_only_plaits_errors():
 
 @pytest.mark.parametrize("nodes", [[[0, 1]], [[10], *([10, [0, n]] for n in range(1, 2000))]], ids=["loop", "deep"])
 def test_rows_that_never_end_are_damage(nodes):
-    values = Values(seal(ref, msgspec.msgpack.encode(node)) for ref, node in enumerate(nodes, 1))
+    values = Values((ref, msgspec.msgpack.encode(node)) for ref, node in enumerate(nodes, 1))
     with pytest.raises(DamagedStoreError):
         values.load(len(nodes), CLASSES)

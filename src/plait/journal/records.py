@@ -5,12 +5,13 @@ A record is an array of its tag and its fields in order, so a field may be added
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from plait.errors import DamagedStoreError, InterruptKind, Path
+from plait.graph.definition import START
 from plait.journal.codec import Ref
 from plait.journal.store import Status
 
@@ -20,6 +21,8 @@ Segment = tuple[str, str, int]
 """A kind of work, its name, and how many with that kind and name came before it in the same place."""
 Address = tuple[Segment, ...]
 """Where a piece of work lies in a run. It is the same in every process and under every schedule."""
+
+INPUT: Address = (("node", START, 0),)
 
 
 class _Array(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -32,6 +35,7 @@ class Started(_Array, tag=0):
     nonce: str
     """Keeps the idempotency keys of this run apart from those of any other."""
     shape: Ref
+    pruned: bool = False
 
 
 class Output(_Array, tag=1):
@@ -75,8 +79,10 @@ class Question(_Array):
     """Tells it from the other questions at its address, by its `info`."""
     info: Ref | None = None
     saved: Ref | None = None
-    expects: dict[str, Any] | None = None
+    expects: Ref | None = None
     public: bool = False
+    deadline: float | None = None
+    default: Ref | None = None
 
 
 class Failure(_Array):
@@ -89,6 +95,8 @@ class Stopped(_Array, tag=5):
     status: Status
     at: float
     questions: tuple[Question, ...] = ()
+    """Those that are new. A question stays open until it is answered, passed or withdrawn."""
+    withdrawn: tuple[str, ...] = ()
     failure: Failure | None = None
 
 
@@ -111,7 +119,14 @@ class Renamed(_Array, tag=8):
     nodes: tuple[tuple[Path, str], ...]
 
 
-Record = Started | Output | Routed | StateSaved | StateCalled | Stopped | Resumed | Noted | Renamed
+class Called(_Array, tag=9):
+    """A node has called a graph, which is no part of the run's own shape."""
+
+    address: Address
+    shape: Ref
+
+
+Record = Started | Output | Routed | StateSaved | StateCalled | Stopped | Resumed | Noted | Renamed | Called
 
 encode = msgspec.msgpack.Encoder().encode
 """The records of one commit, as one row."""
@@ -127,8 +142,10 @@ def decode(rows: Iterable[bytes], run_id: str) -> list[Record]:
                     f"run {run_id!r} has format {version!r}, and this Plait reads {FORMAT}; upgrade"
                 )
             for record in _decode(row):
-                records = renamed(records, record) if isinstance(record, Renamed) else records
-                records += [] if isinstance(record, Renamed) else [record]
+                if isinstance(record, Renamed):
+                    records = renamed(records, record)
+                else:
+                    records.append(record)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise DamagedStoreError(f"record {position} of run {run_id!r} is damaged: {error}") from None
     if not records or not isinstance(records[0], Started):
@@ -140,21 +157,34 @@ def path_of(address: Address) -> Path:
     return tuple(name for kind, name, _ in address if kind in ("node", "branch"))
 
 
+def is_declared(address: Address) -> bool:
+    """Whether an address lies in the graph itself, and not in something that a node has called."""
+    return all(kind in ("node", "branch") for kind, _, _ in address)
+
+
 def prefixes(address: Address) -> Iterator[Address]:
     """The address and all that it lies in, but for the run itself."""
     return (address[:length] for length in range(1, len(address) + 1))
+
+
+def is_moot(question: Question, finished: Container[Address]) -> bool:
+    """Whether a question lies in work that has finished all the same."""
+    around = question.address[:-1] if question.kind == "after" else question.address
+    return () in finished or any(address in finished for address in prefixes(around))
 
 
 def refs(record: Record) -> Iterator[Ref]:
     """The values that a record needs."""
     found: Iterable[Ref | None] = ()
     match record:
-        case Started(shape=ref) | Output(value=ref) | StateSaved(value=ref) | StateCalled(result=ref):
+        case Started() | Called():
+            found = [record.shape]
+        case Output(value=ref) | StateSaved(value=ref) | StateCalled(result=ref):
             found = [ref]
         case Resumed():
             found = [record.shape, *record.answers.values()]
         case Stopped():
-            found = [ref for question in record.questions for ref in (question.info, question.saved)]
+            found = [ref for q in record.questions for ref in (q.info, q.saved, q.expects, q.default)]
             found.append(record.failure.message if record.failure else None)
     return (ref for ref in found if ref is not None)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from plait.annotations import show_type
 from plait.errors import Path, show_path
-from plait.graph.definition import show_name
+from plait.graph.definition import START, show_name
 from plait.graph.plan import Plan
+from plait.journal.records import Address, is_declared, path_of, prefixes
 
 Shape = dict[str, Any]
 """`mode`; `nodes`, each with its output type and the shape of its graph; and `links`, as (source, target, how)."""
@@ -40,17 +42,49 @@ def annotations_of(plan: Plan) -> Iterator[object]:
         yield from annotations_of(nested)
 
 
+class Leeway(NamedTuple):
+    """The changes that migrations have declared."""
+
+    nodes: Mapping[Path, str] = {}
+    """The new name of each renamed node, by its old path."""
+    accepted: Collection[Path] = ()
+    classes: Mapping[str, str] = {}
+    """The new name of each renamed class."""
+
+    def retyped(self, shown: str) -> str:
+        """What a type of the old graph is called today."""
+        return re.sub(r"\w+", lambda name: self.classes.get(name[0], name[0]), shown)
+
+
 class Comparison:
-    """Finds the changes that affect a run which has `entered` some nodes and `finished` some of those."""
+    """Finds the changes to the graph at `base` that affect a run, which has `begun` some work and `finished` some."""
 
-    def __init__(self, entered: Collection[Path], finished: Collection[Path], names: Mapping[Path, str]) -> None:
-        self.entered, self.finished, self.names = entered, finished, names
+    def __init__(self, base: Address, begun: Iterable[Address], finished: Iterable[Address], leeway: Leeway) -> None:
+        def within(addresses: Iterable[Address]) -> set[Address]:
+            return {address[len(base) :] for address in addresses if address[: len(base)] == base}
 
-    def changes(self, old: Shape, new: Shape, was: Path = (), now: Path = ()) -> Iterator[tuple[Path, str]]:
+        def paths(addresses: Iterable[Address]) -> set[Path]:
+            return {(*self.path, *path_of(address)) for address in addresses if is_declared(address)}
+
+        self.path, self.leeway = path_of(base), leeway
+        self.entered = paths({prefix for address in within(begun) for prefix in prefixes(address)})
+        self.finished = paths(within(finished)) | {(*path, START) for path in (self.path, *self.entered)}
+
+    def faults(self, old: Shape, new: Shape) -> str:
+        """What stands in the way of going on, or "" if nothing does."""
+        changes = self._changes(old, new, self.path, self.path)
+        accepted = self.leeway.accepted
+        found = [
+            text for path, text in changes if path not in accepted and (not self.path or self.path not in accepted)
+        ]
+        remedy = "resume it with the graph that saved it, or pass migrations=[Migration(...)] to compile() or bind()"
+        return f"{'; '.join(found)}. To go on, {remedy}" if found else ""
+
+    def _changes(self, old: Shape, new: Shape, was: Path, now: Path) -> Iterator[tuple[Path, str]]:
         """Each change with today's path of its node. `was` and `now` are the graph's paths then and today."""
         if old["mode"] != new["mode"]:
             yield now, f"the mode of {show_path(now)} was {old['mode']!r} and is now {new['mode']!r}"
-        name_now = {name: self.names.get((*was, name), name) for name in old["nodes"]}
+        name_now = {name: self.leeway.nodes.get((*was, name), name) for name in old["nodes"]}
         for name, (gave, inner) in old["nodes"].items():
             path = (*now, name_now[name])
             if path not in self.entered:
@@ -59,10 +93,10 @@ class Comparison:
                 yield path, f"the node {show_path(path)} is gone"
                 continue
             gives, graph = new["nodes"][path[-1]]
-            if path in self.finished and gave != gives and "Any" not in (gave, gives):
+            if path in self.finished and self.leeway.retyped(gave) != gives and "Any" not in (gave, gives):
                 yield path, f"{show_path(path)} gave {gave} and now gives {gives}"
             if inner and graph:
-                yield from self.changes(inner, graph, (*was, name), path)
+                yield from self._changes(inner, graph, (*was, name), path)
             elif inner and path not in self.finished:
                 yield path, f"{show_path(path)} is no longer a graph"
         before = {(name_now[source], name_now[target], how) for source, target, how in old["links"]}

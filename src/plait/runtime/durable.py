@@ -7,7 +7,7 @@ import json
 from time import time
 from typing import TYPE_CHECKING, Any
 
-from plait.errors import Paused, RunCancelledError, StoreError
+from plait.errors import Paused, PlaitError, RunCancelledError, StoreError
 from plait.journal.journal import Journal
 from plait.journal.ledger import ledger
 from plait.journal.records import Failure, Noted, Stopped
@@ -21,6 +21,8 @@ from plait.streams.feed import Flow
 if TYPE_CHECKING:
     from plait.runtime.call import Call
 
+_LONGEST_FAILURE = 100_000
+
 
 async def drive_durably(call: Call) -> Any:
     visit, book = call.visit, ledger(call.bound["store"])
@@ -31,14 +33,14 @@ async def drive_durably(call: Call) -> Any:
     if run.listeners:
         run.notes.update(journal.notes)
     visit.began = time()
+    owner = _Owner(call, journal)
     try:
-        output = await _Owner(call, journal).drive()
+        output = await owner.drive()
         states = [saved for state in visit.scope.states for saved in snapshot(state, visit)]
         journal.add(output_record(visit, call.as_kept(output), visit.scope.classes), *states)
     except PauseSignal:
-        interrupts = journal.interrupts(visit.scope.classes)
-        await _leave(call, Stopped("paused", time(), tuple(journal.questions())))
-        raise Paused(run.id, interrupts) from None
+        await _leave(call, Stopped("queued", time()) if owner.requeue else journal.pause())
+        raise Paused(run.id, () if owner.requeue else journal.interrupts(visit.scope.classes.shown())) from None
     except BaseException as error:
         await _leave_after(call, journal, error)
         raise
@@ -62,6 +64,7 @@ async def drive_recorded(call: Call, caller: Visit) -> Any:
     driven = []
 
     async def drive() -> Any:
+        opening.enter_called(visit, plan)
         driven.append(await call.drive())
         return call.as_kept(driven[0])
 
@@ -77,10 +80,11 @@ async def _deliver(call: Call, output: Any) -> Any:
 
 async def _leave_after(call: Call, journal: Journal, error: BaseException) -> None:
     status: Status = "cancelled" if isinstance(error, asyncio.CancelledError | RunCancelledError) else "failed"
-    text = "" if call.plan.has_secrets else str(error)
-    failure = Failure(type(error).__name__, journal.save(text, call.visit.scope.classes), getattr(error, "path", ()))
+    text = "" if call.plan.has_secrets else str(error)[:_LONGEST_FAILURE]
+    path = error.path if isinstance(error, PlaitError) else ()
+    failure = Failure(type(error).__name__, journal.save(text, call.visit.scope.classes), path)
     try:
-        await _leave(call, Stopped(status, time(), (), failure))
+        await _leave(call, Stopped(status, time(), failure=failure))
     except StoreError as later:
         if not isinstance(error, StoreError):
             error.add_note(f"The run's end could not be stored: {later}")
@@ -108,6 +112,8 @@ class _Owner:
         self.call, self.journal = call, journal
         self.run = call.visit.scope.run
         self.reason: BaseException | None = None
+        self.requeue: bool | None = None
+        """Whether all who asked for a pause want the run to go on elsewhere."""
         self.stop = asyncio.timeout(None)
 
     async def drive(self) -> Any:
@@ -129,6 +135,7 @@ class _Owner:
 
     def _hear(self, signal: bytes) -> None:
         request = json.loads(signal)
+        self.requeue = bool(request.get("requeue")) and self.requeue is not False
         if request.get("cancel"):
             self.reason = self.call.visit.scope.error(RunCancelledError, f"run {self.run.id!r} was cancelled")
         elif request.get("after"):

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from inspect import iscoroutinefunction
 from time import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from plait.annotations import FieldError, checker, field_type, show_type, updated
 from plait.errors import CodecError, Path, ResumeError, RunBusyError, RunExistsError, show_path, suggest
-from plait.graph.definition import START
 from plait.graph.plan import Plan
 from plait.journal import records
 from plait.journal.codec import Classes, Ref, Values
 from plait.journal.journal import Journal
-from plait.journal.ledger import Ledger
-from plait.journal.records import FORMAT, Address, Record, Renamed, Resumed, Started, StateSaved, path_of, prefixes
-from plait.journal.shape import Comparison, Shape, shape_of
+from plait.journal.ledger import Ledger, Saved
+from plait.journal.records import (
+    FORMAT,
+    INPUT,
+    Address,
+    Called,
+    Record,
+    Renamed,
+    Started,
+    StateSaved,
+    is_declared,
+    path_of,
+    prefixes,
+)
+from plait.journal.shape import Comparison, Leeway, Shape, shape_of
 from plait.journal.store import RunInfo
-from plait.runtime.questions import as_answer
+from plait.runtime.questions import as_answer, journal_of
 from plait.runtime.recording import declared_types, output_record
 from plait.runtime.resume import Migration, Resume
 from plait.runtime.visit import Visit
@@ -28,8 +42,10 @@ from plait.schedule import SOURCE
 if TYPE_CHECKING:
     from plait.runtime.call import Call
 
-INPUT: Address = (("node", START, 0),)
+T = TypeVar("T")
+
 _REMEMBERED = 64
+_FEW_ROWS = 200
 
 
 class _Ending(NamedTuple):
@@ -59,6 +75,16 @@ def _about(plan: Plan) -> tuple[Shape, Classes]:
     return _known[plan]
 
 
+async def digest(saved: Saved, work: Callable[[list[Record], Values], T]) -> T:
+    """Work on a run's records and values: in a thread, if there are so many that they would hold up the event loop."""
+
+    def run() -> T:
+        return work(records.decode(saved.records, saved.info.run_id), Values(saved.values))
+
+    is_small = len(saved.values) + sum(map(len, saved.records)) // 64 < _FEW_ROWS
+    return run() if is_small else await asyncio.to_thread(run)
+
+
 async def begin(call: Call, book: Ledger) -> Journal:
     visit, plan, conversation = call.visit, call.plan, call.settings.get("conversation")
     scope, run = visit.scope, visit.scope.run
@@ -86,17 +112,24 @@ async def _carried_over(call: Call, book: Ledger, last: RunInfo) -> tuple[Values
         raise RunExistsError(f"the run id {last.run_id!r} is in use; choose another, or go on with Resume")
     if last.owned or last.status in ("paused", "queued"):
         how = "being driven" if last.owned else last.status
-        error = RunBusyError(f"run {last.run_id!r} of the conversation {last.conversation!r} is {how}; finish it first")
-        error.run_id = last.run_id
-        raise error
+        raise _busy(last, f"of the conversation {last.conversation!r} is {how}; finish it first")
     ending = _endings.get(call.plan, {}).pop((id(call.bound["store"]), last.conversation or ""), None)
     if ending is not None and (ending.run_id, ending.version) == (last.run_id, last.version):
         return ending.values, ending.state
-    saved = await book.read(last.run_id)
-    journal = Journal(Values(saved.values), records.decode(saved.records, last.run_id))
-    if (state := journal.states.get(())) is not None and call.plan.state is not None:
-        _check_state(call.plan, _load(journal, state, call.visit.scope.classes, last.run_id), last.run_id)
-    return journal.values, state
+
+    def read(past: list[Record], values: Values) -> tuple[Values, Ref | None]:
+        journal = Journal(values, past)
+        with _fitting(last.run_id):
+            _check_state(journal, (), call.plan, call.visit.scope.classes)
+        return values, journal.states.get(())
+
+    return await digest(await book.read(last.run_id), read)
+
+
+def _busy(info: RunInfo, why: str) -> RunBusyError:
+    error = RunBusyError(f"run {info.run_id!r} {why}")
+    error.run_id = info.run_id
+    return error
 
 
 def remember(call: Call, journal: Journal) -> None:
@@ -114,29 +147,34 @@ async def reopen(call: Call, book: Ledger) -> Journal:
     resume: Resume = call.given
     plan, scope, migrations = call.plan, call.visit.scope, call.bound.get("migrations", ())
     classes = scope.classes = classes_of(plan, migrations)
-    info, rows, value_rows = await book.read(resume.run_id)
-    if info.owned:
-        raise RunBusyError(f"run {info.run_id!r} is being driven by another caller")
-    past, values = records.decode(rows, info.run_id), Values(value_rows)
-    journal = scope.run.journal = Journal(values, past)
+    saved = await book.read(resume.run_id)
+    if (info := saved.info).owned:
+        raise _busy(info, "is being driven by another caller")
+    if resume.version not in (None, info.version):
+        raise _busy(info, "has just been changed by another caller")
+
+    def read(past: list[Record], values: Values) -> Journal:
+        journal = Journal(values, past)
+        if () not in journal.outputs:
+            if INPUT not in journal.outputs:
+                raise ResumeError(f"run {info.run_id!r} stopped before its input stream had ended; start a new run")
+            journal = _migrated(journal, past, plan, migrations, info.run_id)
+        with _fitting(info.run_id):
+            _check_values(journal, plan, classes)
+        return journal
+
+    journal = scope.run.journal = await digest(saved, read)
+    answers = _answers(journal, resume, classes)
     if () in journal.outputs:
-        _answers(journal, resume, classes)
         if resume.states:
             raise ResumeError(f"run {info.run_id!r} has finished, so its state cannot be edited")
         return journal
-    if INPUT not in journal.outputs:
-        raise ResumeError(f"run {info.run_id!r} stopped before its input stream had ended; start a new run")
     if info.conversation is not None:
-        (newest,) = await book.runs(conversation=info.conversation, limit=1)
-        if newest.run_id != info.run_id:
-            raise ResumeError(f"the conversation has gone on from run {info.run_id!r}, with run {newest.run_id!r}")
-    shape = journal.save(_about(plan)[0], classes)
-    if shape != journal.shape:
-        journal = scope.run.journal = _migrated(journal, past, plan, migrations, info.run_id)
-    _check_values(journal, plan, classes, info.run_id)
-    answers = _answers(journal, resume, classes)
-    edits = [saved for path, edit in resume.states.items() for saved in _edited(journal, plan, path, edit, classes)]
-    journal.add(*edits, Resumed(time(), shape, answers, bool(edits)))
+        for newest in await book.runs(conversation=info.conversation, limit=1):
+            if newest.run_id != info.run_id:
+                raise ResumeError(f"the conversation has gone on from run {info.run_id!r}, with run {newest.run_id!r}")
+    edits = [each for path, edit in resume.states.items() for each in _edited(journal, plan, path, edit, classes)]
+    journal.resume(answers, journal.save(_about(plan)[0], classes), edits)
     rows, new = journal.take()
     journal.conversation = info.conversation
     journal.lease = await book.claim(info, records=rows, values=new)
@@ -146,10 +184,10 @@ async def reopen(call: Call, book: Ledger) -> Journal:
 def _migrated(
     journal: Journal, past: list[Record], plan: Plan, migrations: Sequence[Migration], run_id: str
 ) -> Journal:
-    """The journal as it reads in a graph of another shape, if no change to the graph affects it."""
-    old = journal.load(journal.shape, Classes())
+    """The journal as it reads in today's graph, if no change to the graph affects it."""
+    old, new = journal.load(journal.shapes[()], Classes()), _about(plan)[0]
     names: dict[Path, str] = {}
-    for migration in migrations:
+    for migration in migrations if old != new else ():
         for was, now in ((_as_path(was), now) for was, now in migration.nodes.items()):
             was = next((first for first, since in names.items() if (*first[:-1], since) == was), was)
             if _has_node(old, was):
@@ -158,20 +196,32 @@ def _migrated(
         change = Renamed(tuple(names.items()))
         journal = Journal(journal.values, records.renamed(past, change))
         journal.add(change)
-    begun = [*journal.outputs, *journal.states, *journal.state_calls, *(q.address for q in journal.questions())]
-    entered = {path_of(prefix) for address in set(begun) for prefix in prefixes(_own_part(address))}
-    finished = {path_of(address) for address in journal.outputs if _own_part(address) == address}
-    finished |= {(*path, START) for path in entered}
-    accepted = {_as_path(node) for migration in migrations for node in migration.accept}
-    changes = Comparison(entered, finished, names).changes(old, _about(plan)[0])
-    has_new_names = any(migration.classes for migration in migrations)
-    found = [text for path, text in changes if path not in accepted and not (has_new_names and " gave " in text)]
-    if found:
-        remedy = "resume it with the graph that saved it, or pass migrations=[Migration(...)] to compile() or bind()"
-        raise ResumeError(
-            f"the graph has changed in a way that affects run {run_id!r}: {'; '.join(found)}. To go on, {remedy}"
-        )
+    journal.leeway = Leeway(
+        names,
+        {_as_path(node) for each in migrations for node in each.accept},
+        {name.rpartition(".")[2]: cls.__name__ for each in migrations for name, cls in each.classes.items()},
+    )
+    if old != new and (faults := _comparison(journal, ()).faults(old, new)):
+        raise ResumeError(f"the graph has changed in a way that affects run {run_id!r}: {faults}")
     return journal
+
+
+def enter_called(visit: Visit, plan: Plan) -> None:
+    """Record the shape of a graph that a node calls. What it did on an earlier entry must still fit it."""
+    journal, new = journal_of(visit), _about(plan)[0]
+    shape, known = journal.save(new, visit.scope.classes), journal.shapes.get(visit.address)
+    if known is not None and known != shape:
+        old = journal.load(known, visit.scope.classes)
+        if faults := _comparison(journal, visit.address).faults(old, new):
+            raise visit.scope.error(ResumeError, f"the graph that {show_path(visit.path)} calls has changed: {faults}")
+    if known != shape:
+        journal.add(Called(visit.address, shape))
+
+
+def _comparison(journal: Journal, base: Address) -> Comparison:
+    asked = [question.address for question in (*journal.questions(), *journal.going)]
+    begun = [*journal.outputs, *journal.states, *journal.state_calls, *asked]
+    return Comparison(base, begun, journal.outputs, journal.leeway)
 
 
 def _as_path(node: str | Path) -> Path:
@@ -186,61 +236,74 @@ def _has_node(shape: Shape | None, path: Path) -> bool:
     return True
 
 
-def _own_part(address: Address) -> Address:
-    """The part of an address that lies in the graph itself, and not in something that a node has called."""
-    return address[: next((i for i, (kind, _, _) in enumerate(address) if kind not in ("node", "branch")), None)]
+def _graph_at(plan: Plan, path: Path) -> Plan | None:
+    graph: Plan | None = plan
+    for name in path:
+        graph = graph.named[name].graph if graph and name in graph.named else None
+    return graph
 
 
-def _check_values(journal: Journal, plan: Plan, classes: Classes, run_id: str) -> None:
-    own: Iterable[Ref | None] = [
-        *(record.value for address, record in journal.outputs.items() if _own_part(address) == address),
-        *(ref for address, ref in journal.states.items() if _own_part(address) == address),
+def _is_live(journal: Journal, address: Address) -> bool:
+    return journal.outputs.keys().isdisjoint(prefixes(address))
+
+
+@contextmanager
+def _fitting(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except CodecError as error:
+        raise ResumeError(f"a value of run {run_id!r} no longer fits the graph: {error}") from error
+
+
+def _check_values(journal: Journal, plan: Plan, classes: Classes) -> None:
+    """Whether the values load, of those whose classes are known before a node has called anything."""
+    if (finished := journal.outputs.get(())) is not None:
+        journal.values.check([finished.value] if finished.value else [], classes)
+        return
+    calls = ((address[:-1], call.result) for address, call in journal.state_calls.items())
+    held = [*journal.saved.items(), *calls]
+    refs = [
+        *(record.value for address, record in journal.outputs.items() if is_declared(address)),
+        *(ref for address, ref in held if is_declared(address) and _is_live(journal, address)),
     ]
-    try:
-        journal.values.check([ref for ref in own if ref is not None], classes)
-    except CodecError as error:
-        raise _unfit(run_id, error) from error
-    if () in journal.states and plan.state is not None:
-        _check_state(plan, journal.load(journal.states[()], classes), run_id)
+    journal.values.check(filter(None, refs), classes)
+    for address in journal.states:
+        if is_declared(address) and _is_live(journal, address):
+            _check_state(journal, address, _graph_at(plan, path_of(address)), classes)
 
 
-def _load(journal: Journal, ref: Ref, classes: Classes, run_id: str) -> Any:
-    try:
-        return journal.load(ref, classes)
-    except CodecError as error:
-        raise _unfit(run_id, error) from error
-
-
-def _unfit(run_id: str, error: CodecError) -> ResumeError:
-    return ResumeError(f"a value of run {run_id!r} no longer fits the graph: {error}")
-
-
-def _check_state(plan: Plan, state: Any, run_id: str) -> None:
-    if (check := checker(plan.state_type)) and (actual := check(state)):
-        raise ResumeError(f"the state of run {run_id!r} is {actual}, and this graph's is {show_type(plan.state_type)}")
+def _check_state(journal: Journal, address: Address, graph: Plan | None, classes: Classes) -> None:
+    if graph is None or graph.state is None or address not in journal.states:
+        return
+    state = journal.load(journal.states[address], classes)
+    if (check := checker(graph.state_type)) and (actual := check(state)):
+        raise CodecError(f"the state of {show_path(path_of(address))} is {actual}, not {show_type(graph.state_type)}")
 
 
 def _answers(journal: Journal, resume: Resume, classes: Classes) -> dict[str, Ref]:
-    open_ = {} if () in journal.outputs else {question.id: question for question in journal.questions()}
-    for unknown in resume.answers.keys() - open_.keys():
-        pending = ", ".join(open_) or "none"
-        raise ResumeError(f"run {resume.run_id!r} has no open interrupt {unknown!r}; those that are open: {pending}")
-    try:
-        return {key: journal.save(as_answer(open_[key], answer), classes) for key, answer in resume.answers.items()}
-    except CodecError as error:
-        raise ResumeError(f"an answer cannot be stored: {error}") from error
+    """The answers that were given, and the defaults of the other questions whose deadline has passed."""
+    open_, now = {question.id: question for question in journal.questions()}, time()
+    answers = {q.id: q.default for q in open_.values() if q.default and q.deadline is not None and q.deadline <= now}
+    for key, answer in resume.answers.items():
+        if (question := open_.get(key)) is None:
+            pending = ", ".join(open_) or "none"
+            raise ResumeError(f"run {resume.run_id!r} has no open interrupt {key!r}; those that are open: {pending}")
+        try:
+            answers[key] = journal.save(as_answer(answer, journal.shown(question.expects, classes)), classes)
+        except (ValueError, RecursionError, CodecError) as error:
+            message = f"the answer to {key} is not what {show_path(question.path)} expects: {error}"
+            raise ResumeError(message, path=question.path) from None
+    return answers
 
 
 def _edited(journal: Journal, plan: Plan, path: Path, edit: Any, classes: Classes) -> list[StateSaved]:
     """The edited states of the unfinished graphs at a path."""
-    live = [address for address in journal.states if journal.outputs.keys().isdisjoint(prefixes(address))]
+    live = [address for address in journal.states if _is_live(journal, address)]
     path = _as_path(path)
     if not (chosen := [address for address in live if path_of(address) == path]):
         known = suggest("/".join(path), ["/".join(path_of(address)) for address in live])
         raise ResumeError(f"{show_path(path)} has no state to edit: {known}", path=path)
-    graph: Plan | None = plan
-    for name in path:
-        graph = graph.named[name].graph if graph and name in graph.named else None
+    graph = _graph_at(plan, path)
     try:
         states = [_apply(edit, journal.load(journal.states[address], classes), graph) for address in chosen]
         return [
@@ -248,15 +311,20 @@ def _edited(journal: Journal, plan: Plan, path: Path, edit: Any, classes: Classe
         ]
     except (FieldError, CodecError) as error:
         fault = f"{error.message}: {error.remedy}" if isinstance(error, FieldError) else error
-        raise ResumeError(f"in the edit of the state of {show_path(path)}, {fault}", path=path) from None
+        raise ResumeError(f"in the edit of the state of {show_path(path)}, {fault}", path=path) from error.__cause__
 
 
 def _apply(edit: Any, state: Any, graph: Plan | None) -> Any:
-    if not isinstance(edit, Mapping):
-        result = edit(state) if callable(edit) else edit
-        if not callable(edit) and not isinstance(edit, type(state)):
-            raise FieldError(f"{type(edit).__name__} is no edit", "pass a dict of fields, or a function")
+    if callable(edit) and not iscoroutinefunction(edit):
+        try:
+            result = edit(state)
+        except Exception as error:
+            raise FieldError(f"the function raised {error!r}", "correct it") from error
         return result if isinstance(result, type(state)) else state
+    if not isinstance(edit, Mapping):
+        if not isinstance(edit, type(state)):
+            raise FieldError(f"this {type(edit).__name__} is no edit", "pass a dict of fields, or a plain `def`")
+        return edit
     for name, value in edit.items():
         expected = field_type(graph.state_type if graph and isinstance(state, dict) else type(state), (name,))
         if (check := checker(expected)) and (actual := check(value)):

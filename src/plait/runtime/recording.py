@@ -7,20 +7,26 @@ node that does run needs it.
 
 from __future__ import annotations
 
+import sys
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import ExitStack, suppress
+from functools import lru_cache
 from time import time
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from plait.annotations import has_type_vars
-from plait.errors import CodecError, InterruptKind, show_path
+from plait.errors import CodecError, InterruptKind, ResumeError, UsageError, show_path
+from plait.graph.definition import END
 from plait.graph.forms import Form
 from plait.graph.plan import Plan
-from plait.journal.codec import Classes, Ref, fingerprint, require_storable
+from plait.journal.codec import Classes, require_storable
 from plait.journal.journal import Journal
 from plait.journal.records import Output, Routed, Segment, StateCalled, StateSaved, prefixes
 from plait.journal.shape import annotations_of
-from plait.runtime.questions import pause_at, save
+from plait.runtime.questions import journal_of, pause_at, save
 from plait.runtime.routing import route
 from plait.runtime.state import State, at_once, find_state
 from plait.runtime.visit import PauseSignal, Visit
@@ -54,8 +60,7 @@ class Recorder:
     def open_state(self, make: Callable[[], Any]) -> State:
         scope, ref = self.frame.scope, self.journal.states.get(self.base)
         state = State(make() if ref is None else self.journal.load(ref, scope.classes), scope, self.base)
-        if ref is None:
-            self.journal.add(*snapshot(state, self.frame.visit))
+        record_state(state, self.frame.visit)  # a loaded one may differ too, if its class has changed
         return state
 
     def admit(self, visit: Visit) -> bool:
@@ -116,12 +121,18 @@ class Recorder:
         visit.after = [*self.frame.visit.after, *visit.sources, *self.undecided]
 
     def finished(self, visit: Visit, output: Any) -> None:
-        """Queue a node's output, together with what its hooks did to the state."""
-        node = visit.node
-        hooks = [hook for hook in (node.pre, node.post) if hook]
-        states = dict.fromkeys(find_state(visit, hook.state_type) for hook in hooks) if hooks else ()
-        record = output_record(visit, output, visit.scope.classes)
-        self.journal.add(record, *(saved for state in states for saved in snapshot(state, visit)))
+        """Queue a node's output, together with what its hooks did to the state, and what it edited in place."""
+        node, journal, scope = visit.node, self.journal, visit.scope
+        record = output_record(visit, output, scope.classes)
+        if not (node.pre or node.post or journal.lent):
+            journal.add(record)
+            return
+        hooked = [find_state(visit, hook.state_type) for hook in (node.pre, node.post) if hook]
+        with ExitStack() as locks:
+            states = [state for state in scope.states if state in hooked or state.address in journal.lent]
+            for state in states:
+                locks.enter_context(state.lock)
+            journal.add(record, *(saved for state in states for saved in snapshot(state, visit)))
 
     async def choose(self, visit: Visit, router: Visit, output: Any) -> None:
         journal, frame = self.journal, self.frame
@@ -164,7 +175,9 @@ class Recorder:
 
     def _indexes(self, names: Collection[str]) -> list[int]:
         named = self.frame.plan.named
-        return [named[name].index if name in named else SINK for name in names]
+        for gone in (name for name in names if name not in named and name != END):
+            raise self.frame.scope.error(ResumeError, f"a branch chose {gone!r}, and the graph no longer has that node")
+        return [SINK if name == END else named[name].index for name in names]
 
 
 def output_record(visit: Visit, output: Any, classes: Classes) -> Output:
@@ -177,8 +190,7 @@ def output_record(visit: Visit, output: Any, classes: Classes) -> Output:
 
 def restored(record: Output, visit: Visit, of: Any = None, classes: Classes | None = None) -> Any:
     """A recorded output, as the value or the flow that it was."""
-    journal = visit.scope.run.journal
-    assert journal is not None
+    journal = journal_of(visit)
     if record.value is None:
         raise visit.scope.error(CodecError, f"{show_path(visit.path)} needs a value that has been pruned", visit.path)
     value = journal.load(record.value, classes or visit.scope.classes)
@@ -187,33 +199,76 @@ def restored(record: Output, visit: Visit, of: Any = None, classes: Classes | No
 
 def snapshot(state: State, visit: Visit) -> list[StateSaved]:
     """The record of the state, if it has changed."""
-    journal = visit.scope.run.journal
-    assert journal is not None
+    journal = journal_of(visit)
     with state.lock:
         ref = save(visit, state.value, "the state", state.scope.classes)
     return [] if journal.states.get(state.address) == ref else [StateSaved(state.address, ref)]
 
 
+def record_state(state: State, visit: Visit) -> None:
+    with state.lock:
+        journal_of(visit).add(*snapshot(state, visit))
+
+
 def call_state(state: State, fn: Callable[[Any], Any], visit: Visit, site: str | None) -> Any:
-    """Calls are told apart by what their function mentions, which moving it to another line does not change."""
-    journal = visit.scope.run.journal
-    assert journal is not None
-    if site is None:
-        site = " ".join([getattr(fn, "__name__", ""), *getattr(getattr(fn, "__code__", None), "co_names", ())])
-    address = (*visit.address, visit.count("state", site))
+    """Make a call and record it, unless it is on record. The caller holds the state's lock."""
+    journal = journal_of(visit)
+    address = (*visit.address, visit.count("state", site or _site(fn)))
     if (known := journal.state_calls.get(address)) is not None:
         return journal.load(known.result, visit.scope.classes)
-    result = at_once(fn(state.value))
-    ref: Ref = save(visit, result, "the result of a state call")
-    changes = snapshot(state, visit)
+    try:
+        result = at_once(fn(state.value))
+        ref = save(visit, result, "the result of a state call")
+        changes = snapshot(state, visit)
+    except BaseException:
+        _undo(state, visit)
+        raise
     journal.add(StateCalled(address, ref, bool(changes)), *changes)
+    if site is None and not isinstance(result, str | int | float | bytes | None):
+        journal.lent.add(state.address)
     return result
+
+
+def _undo(state: State, visit: Visit) -> None:
+    """A call that raised will be made again, so the half of its change must not get into a later record."""
+    with suppress(CodecError):
+        if not snapshot(state, visit):
+            return
+    journal = journal_of(visit)
+    state.value = journal.load(journal.states[state.address], state.scope.classes)
+
+
+def _site(fn: Callable[[Any], Any]) -> str:
+    """A call site is known by the names that its function mentions, which edits elsewhere in the node do not change."""
+    if (code := getattr(fn, "__code__", None)) is None:
+        return getattr(fn, "__name__", "")
+    site = " ".join([code.co_name, *code.co_names])
+    frame: FrameType | None = sys._getframe(4)  # past call_state, State.call and Context.state
+    for _ in range(3):
+        if frame is None:
+            break
+        if (rank := _ranks(frame.f_code).get(code)) is not None:
+            return f"{site} {rank}" if rank else site
+        frame = frame.f_back
+    return site
+
+
+@lru_cache(maxsize=1024)
+def _ranks(outer: CodeType) -> dict[CodeType, int]:
+    """For each function that is written inside another, how many before it there mention the same names."""
+    seen: Counter[object] = Counter()
+    ranks = {}
+    for code in outer.co_consts:
+        if isinstance(code, CodeType):
+            ranks[code] = seen[code.co_name, code.co_names]
+            seen[code.co_name, code.co_names] += 1
+    return ranks
 
 
 def call_segment(visit: Visit, kind: str, name: str, value: Any) -> Segment:
     """Work is known by its input where that can be read, so that it is found again in another order."""
     try:
-        digest = fingerprint(value)
+        digest = journal_of(visit).fingerprint(value)
     except CodecError:
         digest = ""
     return visit.count(kind, f"{name}:{digest}")
@@ -233,9 +288,11 @@ def classes_for(visit: Visit, form: Form, fn: Any) -> Classes:
 
 async def perform_once(piece: Visit, classes: Classes, perform: Callable[[], Awaitable[Any]]) -> Any:
     """Do a piece of work and record its result, unless it is on record."""
-    journal = piece.scope.run.journal
-    assert journal is not None
+    journal = journal_of(piece)
+    if not isinstance(name := piece.address[-1][1], str) or name != name.encode(errors="replace").decode():
+        raise UsageError(f"the name of a `once` call must be a str with no lone surrogate, not {name!r}")
     if (record := journal.outputs.get(piece.address)) is not None:
+        await journal.flush()  # an earlier attempt may have ended before its record was durable
         return restored(record, piece, classes=classes)
     if not journal.enter(piece.address):
         piece.paused = True

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from time import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from plait.errors import Interrupt, Path, ResumeError, RunBusyError, UsageError
-from plait.graph.definition import START
 from plait.journal import records
 from plait.journal.codec import Classes, Ref, Values
 from plait.journal.journal import Journal
 from plait.journal.ledger import ledger
 from plait.journal.pruning import pruned
-from plait.journal.records import Address, Output, Record, Started, StateSaved, Stopped, prefixes
-from plait.journal.store import RunInfo, Status, Store
-from plait.runtime.opening import INPUT, classes_of
+from plait.journal.records import INPUT, Address, Output, Record, Resumed, Started, StateSaved, Stopped, prefixes
+from plait.journal.store import Row, RunInfo, Status, Store
+from plait.runtime.opening import classes_of, digest
 
 if TYPE_CHECKING:
     from plait.runtime.runnable import Runnable
@@ -40,7 +43,7 @@ class Stored:
     @property
     def value(self) -> Any:
         """The value: exactly, if its classes are known, and else as plain data. None if it has been pruned."""
-        return None if self._ref is None else self._journal.shown(self._ref, self._classes)
+        return self._journal.shown(self._ref, self._classes)
 
     @property
     def plain(self) -> Any:
@@ -108,28 +111,21 @@ class Runs:
 
     async def inspect(self, run_id: str) -> RunDetails:
         """A run, step by step."""
-        info, past, values = await self._read(run_id)
-        journal, classes = Journal(values, past), self._classes
+        saved = await self._ledger.read(run_id)
+        return await digest(saved, partial(_details, saved.info, self._classes.shown()))
 
-        def stored(output: Output | None) -> Stored | None:
-            return Stored(journal, classes, output.value, output.streamed, output.private) if output else None
-
-        ending = past[-1].failure if isinstance(past[-1], Stopped) else None
-        failure = RunFailure(ending.kind, values.plain(ending.message), ending.path) if ending else None
-        state = Stored(journal, classes, journal.states[()]) if () in journal.states else None
-        interrupts = [] if () in journal.outputs else journal.interrupts(classes)
-        steps = [*_steps(past, journal, classes)]
-        return RunDetails(
-            info, stored(journal.outputs.get(INPUT)), stored(journal.outputs.get(())), state, steps, interrupts, failure
-        )
-
-    async def pause(self, run_id: str, *, grace: float | None = None, after: Collection[str] = ()) -> bool:
+    async def pause(
+        self, run_id: str, *, grace: float | None = None, after: Collection[str] = (), requeue: bool = False
+    ) -> bool:
         """Ask the run's owner, in any process, to pause it. Returns whether it has one.
 
         It starts no further node, or none once a node with a name or kind in `after` has finished. The nodes that are
-        still running after `grace` seconds are cancelled, and run again when the run is resumed.
+        still running after `grace` seconds are cancelled, and run again when the run is resumed. With `requeue` the
+        run is left `"queued"` and asks nothing, as when a server shuts down.
         """
-        request = {"grace": grace, "after": [after] if isinstance(after, str) else [*after]}
+        if grace is not None and not (isinstance(grace, int | float) and 0 <= grace < math.inf):
+            raise UsageError(f"grace must be a number of seconds, 0 or more, not {grace!r}")
+        request = {"grace": grace, "requeue": requeue, "after": [after] if isinstance(after, str) else [*after]}
         await self._ledger.info(run_id)
         return await self._ledger.signal(run_id, json.dumps(request).encode())
 
@@ -150,23 +146,11 @@ class Runs:
 
     async def fork(self, run_id: str, step: int, *, new_id: str | None = None) -> str:
         """Make a new run, for `Resume`, that stands where this one stood after a step. Step 0 is its start."""
-        info, past, values = await self._read(run_id)
-        ends = [index for index, record in enumerate(past) if _is_step(record) or _is_input(record)]
-        if not 0 <= step < len(ends):
-            raise UsageError(f"run {run_id!r} has the steps 1 to {len(ends) - 1}, and no step {step}")
-        end = ends[step] + 1
-        while end < len(past) and isinstance(past[end], StateSaved) and step:  # what the step's hook did
-            end += 1
-        started, *rest = past[:end]
-        assert isinstance(started, Started)
-        if any(isinstance(record, Output) and record.value is None for record in past):
-            raise ResumeError(f"run {run_id!r} has been pruned, so it cannot be forked")
-        kept: list[Record] = [Started(started.format, time(), os.urandom(8).hex(), started.shape), *rest]
-        kept.append(Stopped("queued", time()))
-        needed = values.reachable(ref for record in kept for ref in records.refs(record))
-        rows = [row for row in (await self._ledger.read(run_id)).values if row[0] in needed]
-        new_id = new_id or os.urandom(16).hex()
-        lease = await self._ledger.begin(new_id, graph=info.graph, records=[records.encode(kept)], values=rows)
+        saved = await self._ledger.read(run_id)
+        row, needed = await digest(saved, partial(_forked, run_id, step))
+        rows: Sequence[Row] = [each for each in saved.values if each[0] in needed]
+        new_id = os.urandom(16).hex() if new_id is None else new_id
+        lease = await self._ledger.begin(new_id, graph=saved.info.graph, records=[row], values=rows)
         await lease.release("queued")
         return new_id
 
@@ -178,10 +162,6 @@ class Runs:
         """Remove a run, with the values that no other run of its conversation needs."""
         await self._rewrite(run_id, keep=False)
 
-    async def _read(self, run_id: str) -> tuple[RunInfo, Sequence[Record], Values]:
-        info, rows, values = await self._ledger.read(run_id)
-        return info, records.decode(rows, run_id), Values(values)
-
     async def _rewrite(self, run_id: str, *, keep: bool) -> None:
         info = await self._ledger.info(run_id)
         lease = await self._ledger.claim(info)
@@ -189,25 +169,63 @@ class Runs:
             return await lease.rewrite(info.status, None, None)
         try:
             saved = await self._ledger.read(run_id)
-            kept = pruned(records.decode(saved.records, run_id)) if keep else []
-            refs = {ref for record in kept for ref in records.refs(record)}
-            others = await self._ledger.runs(conversation=info.conversation, limit=2**60) if info.conversation else []
-            for other in (each.run_id for each in others if each.run_id != run_id):
-                rows = (await self._ledger.read(other, values=False)).records
-                refs.update(ref for record in records.decode(rows, other) for ref in records.refs(record))
-            unused = {ref for ref, _ in saved.values} - Values(saved.values).reachable(refs)
+            runs = await self._ledger.runs(conversation=info.conversation, limit=2**60) if info.conversation else []
+            others = [await self._ledger.read(each.run_id, values=False) for each in runs if each.run_id != run_id]
+
+            def sort_out(past: Sequence[Record], values: Values) -> tuple[bytes, set[Ref]]:
+                kept = pruned(past) if keep else []
+                theirs = [record for other in others for record in records.decode(other.records, other.info.run_id)]
+                return records.encode(kept), {ref for ref, _ in saved.values} - _needed([*kept, *theirs], values)
+
+            row, unused = await digest(saved, sort_out)
         except BaseException:
             await lease.release(info.status)
             raise
-        return await lease.rewrite(info.status, [records.encode(kept)] if keep else None, unused)
+        return await lease.rewrite(info.status, [row] if keep else None, unused)
 
 
-def _is_input(record: Record) -> bool:
-    return isinstance(record, Output) and record.address == INPUT
+def _needed(kept: Sequence[Record], values: Values) -> set[Ref]:
+    return values.reachable(ref for record in kept for ref in records.refs(record))
+
+
+def _forked(run_id: str, step: int, past: Sequence[Record], values: Values) -> tuple[bytes, set[Ref]]:
+    """The records of a run up to a step, as the first row of a new run, and the values that they need."""
+    started, journal = past[0], Journal(values, past)
+    assert isinstance(started, Started)
+    if started.pruned or INPUT not in journal.outputs:
+        why = "has been pruned" if started.pruned else "stopped before its input stream had ended"
+        raise ResumeError(f"run {run_id!r} {why}, so it cannot be forked")
+    ends = [0, *(index for index, record in enumerate(past) if _is_step(record))]
+    if not isinstance(step, int) or not 0 <= step < len(ends):
+        raise UsageError(f"run {run_id!r} has the steps 0 to {len(ends) - 1}, and no step {step!r}")
+    end = ends[step] + 1
+    while end < len(past) and isinstance(past[end], StateSaved):  # what the step's hook did, or the first state
+        end += 1
+    # A migration has renamed the nodes of all the records, so only the latest shape fits them.
+    shape, given = journal.shapes[()], journal.outputs[INPUT]
+    rest = [
+        replace(each, shape=shape) if isinstance(each, Resumed) else each for each in past[1:end] if each is not given
+    ]
+    kept = [Started(started.format, time(), os.urandom(8).hex(), shape), given, *rest, Stopped("queued", time())]
+    return records.encode(kept), _needed(kept, values)
 
 
 def _is_step(record: Record) -> bool:
     return isinstance(record, Output) and bool(record.address) and record.address != INPUT
+
+
+def _details(info: RunInfo, classes: Classes, past: Sequence[Record], values: Values) -> RunDetails:
+    journal = Journal(values, past)
+
+    def stored(address: Address) -> Stored | None:
+        output = journal.outputs.get(address)
+        return Stored(journal, classes, output.value, output.streamed, output.private) if output else None
+
+    ending = past[-1].failure if isinstance(past[-1], Stopped) else None
+    failure = RunFailure(ending.kind, values.load(ending.message, classes), ending.path) if ending else None
+    state = Stored(journal, classes, journal.states[()]) if () in journal.states else None
+    steps = list(_steps(past, journal, classes))
+    return RunDetails(info, stored(INPUT), stored(()), state, steps, journal.interrupts(classes), failure)
 
 
 def _steps(past: Sequence[Record], journal: Journal, classes: Classes) -> Iterator[Step]:
@@ -224,7 +242,7 @@ def _steps(past: Sequence[Record], journal: Journal, classes: Classes) -> Iterat
         inputs = {source: latest[frame, source] for source in record.sources if (frame, source) in latest}
         if kind == "node":
             latest[frame, name] = output
-        if name == START:
+        if record.address == INPUT:
             continue
         if isinstance(hook := past[min(index + 1, len(past) - 1)], StateSaved):
             states[hook.address] = hook.value

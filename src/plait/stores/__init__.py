@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
+from plait.journal.codec import register
 from plait.journal.store import Change, Head, NewRun, RunInfo, Status, Store
+from plait.runtime.runs import RunDetails, RunFailure, Runs, Step, Stored
 from plait.stores.memory import MemoryStore
 from plait.stores.postgres import PostgresStore
 from plait.stores.sqlite import SQLiteStore
@@ -15,11 +17,17 @@ __all__ = [
     "MemoryStore",
     "NewRun",
     "PostgresStore",
+    "RunDetails",
+    "RunFailure",
     "RunInfo",
+    "Runs",
     "SQLiteStore",
     "Status",
+    "Step",
     "Store",
+    "Stored",
     "open_store",
+    "register",
 ]
 
 

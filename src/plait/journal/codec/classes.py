@@ -11,9 +11,9 @@ from pathlib import PurePath
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NewType, TypeVar, Union, get_args, get_origin
 
-from plait.annotations import class_hints, resolve
+from plait.annotations import class_hints, resolve, show_type
 from plait.errors import CodecError
-from plait.journal.codec.forms import Converted, Fields, Member, form_of, unstorable
+from plait.journal.codec.forms import Converted, Fields, Form, Member, Names, form_of, unstorable
 from plait.journal.codec.kinds import KINDS, SCALARS, Refusal, kind_of
 from plait.journal.registry import registered
 
@@ -66,6 +66,7 @@ class Classes:
         self._annotated = frozenset(_mentioned([*annotations, *self.upgrades, *self._renamed.values()]))
         self._by_short_name: dict[str, dict[Name, list[type]]] = {}
         self._extensions: dict[tuple[object, ...], Classes] = {}
+        self._shown: dict[Name, type] = {}
 
     def extended(self, annotations: Iterable[object]) -> Classes:
         """These classes and those in `annotations`."""
@@ -75,11 +76,20 @@ class Classes:
         wider = self
         if new := _mentioned(key).keys() - self._annotated:
             wider = Classes([*self._annotated, *new], upgrades=self.upgrades, renamed=self._renamed)
+            wider._shown = self._shown
         if len(self._extensions) >= 512:  # Classes that are made anew on each call must not pile up.
             self._extensions.clear()
         with suppress(TypeError):
             self._extensions[key] = wider
         return wider
+
+    def show(self) -> None:
+        """Add these classes to the `shown` ones of all that this extends."""
+        self._shown.update((Name.of(cls), cls) for cls in self._annotated)
+
+    def shown(self) -> Classes:
+        """These classes, and those of the questions that this process has asked with an extension of them."""
+        return self.extended(self._shown.values())
 
     def name_of(self, cls: type) -> Name:
         """The name under which `cls` can be found again."""
@@ -90,7 +100,7 @@ class Classes:
         if found is None:
             raise Refusal(
                 f"no annotation names the class {name}, so it could not be loaded; "
-                f"name it in a type annotation, or call register({cls.__name__})"
+                f"name it in a type annotation, or call plait.stores.register({cls.__name__})"
             )
         if found is not cls or self._renamed.get(str(name), cls) is not cls:
             raise Refusal(_twins(name))
@@ -108,7 +118,7 @@ class Classes:
             return self.resolve(namesakes[0])
         raise Refusal(
             f"its class {name} is gone, or no annotation names it; "
-            f"annotate or register it, or name its successor with renamed={{{str(name)!r}: ...}}"
+            f"annotate or register it, or name its successor with Migration(classes={{{str(name)!r}: ...}})"
         )
 
     def _exactly(self, name: Name) -> type | None:
@@ -153,7 +163,7 @@ def _mentioned(annotations: Iterable[object], subclasses: bool = False) -> dict[
             queue += [(inner, field) for inner in _inside(annotation)]
             continue
         found[annotation] = field
-        queue += [(hint, f"{annotation.__name__}.{name}") for name, hint in _field_types(annotation).items()]
+        queue += [(hint, f"{annotation.__name__}.{name}") for name, hint in field_types(annotation).items()]
         if generic := getattr(annotation, "__pydantic_generic_metadata__", None):
             queue.append((generic["origin"], field))
         if subclasses and not _from_library(annotation):
@@ -177,11 +187,17 @@ def _is_typed_dict(cls: type) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _field_types(cls: Any) -> dict[str, Any]:
+def field_types(cls: Any) -> dict[str, Any]:
+    """The annotations of a class that is stored field by field."""
     form = form_of(cls)
     if isinstance(form, Converted | Member) or not (form or _is_typed_dict(cls)):
         return {}
     return class_hints(cls)
+
+
+def type_names(form: Form) -> Names:
+    """The annotation of each field, as text."""
+    return tuple(show_type(field_types(form.cls).get(field, Any)) for field in form.fields)
 
 
 def _subclasses(cls: type) -> list[type]:

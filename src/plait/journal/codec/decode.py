@@ -9,7 +9,8 @@ from datetime import date, time
 from math import isfinite
 from typing import Any
 
-from plait.journal.codec.classes import Classes, Name
+from plait.annotations import checker, show_type
+from plait.journal.codec.classes import Classes, Name, field_types
 from plait.journal.codec.forms import Fields, Form, Names, form_of, unstorable
 from plait.journal.codec.kinds import (
     BY_TAG,
@@ -29,16 +30,16 @@ from plait.journal.codec.kinds import (
 )
 from plait.journal.codec.table import MALFORMED, Ref, Table, damaged
 
-Shape = tuple[Name, Names, Names]
-"""A class, its fields and its extras."""
+Shape = tuple[Name, Names, Names, Names]
+"""A class, its fields, its extras, and the types of its fields."""
 
 
 def read_shape(table: Table, ref: Ref) -> Shape:
     """What a shape's row says."""
     match table.node(ref):
-        case [tag, str(qualname), str(module), bool(contested), list(fields), list(extras)] if tag == SHAPE:
-            if all(type(name) is str for name in fields + extras):
-                return Name(qualname, module, contested), tuple(fields), tuple(extras)
+        case [tag, str(qualname), str(module), bool(contested), list(fields), list(extras), list(types)]:
+            if tag == SHAPE and all(type(name) is str for name in fields + extras + types):
+                return Name(qualname, module, contested), tuple(fields), tuple(extras), tuple(types)
     raise damaged(ref, "does not name a class")
 
 
@@ -70,7 +71,8 @@ class Loader:
         self.size = 0
         self.shared: dict[Ref, Any] = {}
         self.shapes: dict[Ref, Shape] = {}
-        self.forms: dict[Name, Form] = {}
+        self.forms: dict[Shape, tuple[Form, Fields]] = {}
+        """Today's form of each shape, with today's type of each field whose type has changed."""
 
     def run(self, ref: Ref) -> Any:
         """The value of a row, or one of Plait's errors."""
@@ -127,7 +129,7 @@ class Loader:
         return kind.join(parts)
 
     def instance(self, shape: Shape, parts: list[Node], ref: Ref, depth: int) -> Any:
-        _, field_names, extra_names = shape
+        _, field_names, extra_names, _ = shape
         fields: Fields = {}
         for field, part in zip(field_names + extra_names, parts, strict=True):
             try:
@@ -138,31 +140,41 @@ class Loader:
         return self.build(shape, fields, {extra: fields.pop(extra) for extra in extra_names})
 
     def build(self, shape: Shape, fields: Fields, extras: Fields) -> Any:
-        name = shape[0]
-        if not (form := self.forms.get(name)):
-            cls = self.classes.resolve(name)
-            if not (form := form_of(cls)):
-                raise Refusal(unstorable(cls))
-            self.forms[name] = form
+        form, retyped = self.forms.get(shape) or self.forms.setdefault(shape, self.compare(shape))
         try:
-            if misfit := form.misfit(fields):
-                fields = self.upgrade(form, fields, misfit)
+            if misfit := _misfit(form, retyped, fields):
+                fields = self.upgrade(form, retyped, fields, misfit)
             return form.build(fields, extras)
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(f"making a {name} of the stored fields raised {error!r}") from error
+            raise Refusal(f"making a {shape[0]} of the stored fields raised {error!r}") from error
 
-    def upgrade(self, form: Form, fields: Fields, misfit: str) -> Fields:
+    def compare(self, shape: Shape) -> tuple[Form, Fields]:
+        cls = self.classes.resolve(shape[0])
+        if not (form := form_of(cls)):
+            raise Refusal(unstorable(cls))
+        # A value that did not fit its annotation when it was saved must still load, so only changed types are checked.
+        hints, stored = field_types(cls), zip(shape[1], shape[3], strict=True)
+        return form, {name: hints[name] for name, was in stored if name in hints and show_type(hints[name]) != was}
+
+    def upgrade(self, form: Form, retyped: Fields, fields: Fields, misfit: str) -> Fields:
         name = form.cls.__qualname__
         if not (upgrade := self.classes.upgrades.get(form.cls)):
-            raise Refusal(f"the class {name} has changed: {misfit}; convert the fields with upgrades={{{name}: ...}}")
+            raise Refusal(f"the class {name} has changed: {misfit}; convert it with Migration(fields={{{name}: ...}})")
         fields = upgrade(fields)
         if not isinstance(fields, dict):
-            raise Refusal(f"the upgrade of {name} must return a dict of fields, not {type(fields).__name__}")
-        if misfit := form.misfit(fields):
-            raise Refusal(f"the upgrade of {name} returned fields that do not fit: {misfit}")
+            raise Refusal(f"the migration of {name} must return a dict of fields, not {type(fields).__name__}")
+        if misfit := _misfit(form, retyped, fields):
+            raise Refusal(f"the migration of {name} returned fields that do not fit: {misfit}")
         return fields
+
+
+def _misfit(form: Form, retyped: Fields, fields: Fields) -> str:
+    for name, hint in retyped.items():
+        if fields.get(name, Absent) is not Absent and (check := checker(hint)) and (actual := check(fields[name])):
+            return f"its field {name!r} is now {show_type(hint)}, and holds {actual}"
+    return form.misfit(fields)
 
 
 class Skimmer(Loader):

@@ -1,15 +1,12 @@
-"""The walk from a value to its node, within the limits, and the fingerprint that is built on it."""
+"""The walk from a value to its node, within the limits."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from hashlib import sha256
 from operator import not_
 from typing import Any
 
-from plait.journal.codec.classes import Name
 from plait.journal.codec.forms import Form, Names, form_of, unstorable
 from plait.journal.codec.kinds import (
     ABSENT,
@@ -22,7 +19,6 @@ from plait.journal.codec.kinds import (
     OBJECT,
     ODD_TEXT,
     PART_SIZE,
-    REF,
     SCALARS,
     Absent,
     Kind,
@@ -215,22 +211,3 @@ class Encoder:
 def long(kind: Kind) -> int:
     """From how many parts on a container is worth storing as an edit. A small dict is more of a record."""
     return 64 if kind.layout == "pairs" else 8
-
-
-class _Fingerprinter(Encoder):
-    def place(self, node: Node) -> Node:
-        return [REF, sha256(pack(node)).digest()]
-
-    def shape(self, form: Form, extras: Names) -> Node:
-        return [Name.of(form.cls).short, form.fields, extras]
-
-    def order(self, value: Any, kind: Kind, node: list[Node]) -> None:
-        super().order(value, kind, node)
-        if kind.layout == "pairs" and type(value) is not OrderedDict:
-            start = 1 + kind.head
-            node[start:] = sorted(map(pack, zip(node[start::2], node[start + 1 :: 2], strict=True)))
-
-
-def fingerprint(value: object) -> str:
-    """A short digest of the content, the same in every process. The order of a set or a dict makes no difference."""
-    return sha256(pack(_Fingerprinter().run(value, "fingerprint"))).hexdigest()[:32]

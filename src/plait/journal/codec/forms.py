@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
@@ -39,6 +38,8 @@ class Form:
         self.fields = tuple(fields)
         self.defaults: dict[str, Callable[[Fields], Any]] = {}
         """For each field that may be left out, what makes its value from the fields before it."""
+        self.usual: Fields = {}
+        """Those defaults that are known without running the user's code."""
 
     def split(self, value: Any) -> tuple[Names, tuple[Any, ...]]:
         """The names of the extras, and the values of the fields and then of the extras."""
@@ -69,8 +70,11 @@ class Form:
         """Let a field be left out, unless both its `default` and its `factory` are `missing`."""
         if factory is not missing:
             self.defaults[name] = lambda _: factory()
+            if factory in (list, dict, set, tuple):
+                self.usual[name] = factory()
         elif default is not missing:
             self.defaults[name] = lambda _: default
+            self.usual[name] = default
 
 
 class Converted(Form):
@@ -194,6 +198,9 @@ class _Model(_Record):
         super().__init__(cls, list(cls.model_fields), frozen, object.__new__)
         for name, field in cls.model_fields.items():
             if not field.is_required():
+                self.add_default(name, None, field.default, field.default_factory)
+                if field.default is None:
+                    self.usual[name] = None
                 self.defaults[name] = partial(self._default, field)
 
     @staticmethod
@@ -237,16 +244,20 @@ def _dataclass(cls: Any) -> Form:
     return form
 
 
-def _struct(cls: Any) -> Form:
-    # msgspec offers no way to an instance that does not run __post_init__.
-    allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)(
-        ("PyType_GenericAlloc", ctypes.pythonapi)
-    )
-    form = _Record(cls, cls.__struct_fields__, cls.__struct_config__.frozen, lambda cls: allocate(cls, 0))
-    for name, default in zip(reversed(form.fields), reversed(cls.__struct_defaults__), strict=False):
-        factory = default.factory if isinstance(default, msgspec._core.Factory) else msgspec.NODEFAULT
-        form.add_default(name, msgspec.NODEFAULT, default, factory)
-    return form
+class _Struct(_Record):
+    """A msgspec Struct with no `__post_init__`, since msgspec has no way to an instance that does not run that."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls, cls.__struct_fields__, cls.__struct_config__.frozen, cls)
+        for name, default in zip(reversed(self.fields), reversed(cls.__struct_defaults__), strict=False):
+            factory = default.factory if isinstance(default, msgspec._core.Factory) else msgspec.NODEFAULT
+            self.add_default(name, msgspec.NODEFAULT, default, factory)
+
+    def join(self, fields: Fields, extras: Fields) -> Any:
+        instance = self.cls(**fields)
+        for name in (name for name, value in fields.items() if value is Absent):
+            delattr(instance, name)
+        return self.fill(instance, extras)
 
 
 def _derives(cls: type, module: str, name: str) -> bool:
@@ -262,7 +273,7 @@ def form_of(cls: type) -> Form | None:
     if issubclass(cls, Enum):
         return Member(cls)
     if issubclass(cls, msgspec.Struct):
-        return _struct(cls)
+        return None if hasattr(cls, "__post_init__") else _Struct(cls)
     hidden_state = [base for base in cls.__mro__ if base.__flags__ & _WRITTEN_IN_C and base not in (object, Generic)]
     if hidden_state:
         return _NamedTuple(cls) if hidden_state == [tuple] and hasattr(cls, "_field_defaults") else None
@@ -275,9 +286,10 @@ def form_of(cls: type) -> Form | None:
 
 def unstorable(cls: type) -> str:
     """What to tell the user of a class that has no form."""
+    why = ", being a Struct with __post_init__" if issubclass(cls, msgspec.Struct) else ""
     return (
-        f"{cls.__module__}.{cls.__qualname__} cannot be stored; use a dataclass, a pydantic model or builtin types, "
-        f"or call register({cls.__name__}, to=..., back=...)"
+        f"{cls.__module__}.{cls.__qualname__} cannot be stored{why}; use a dataclass, a pydantic model or builtin "
+        f"types, or call plait.stores.register({cls.__name__}, to=..., back=...)"
     )
 
 

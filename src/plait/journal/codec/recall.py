@@ -45,7 +45,8 @@ class View:
 def identical_prefix(old: tuple[Any, ...], new: tuple[Any, ...]) -> int:
     """How many leading items are the very same objects."""
     # In CPython, which msgspec requires, a tuple ends with the addresses of its items. A tuple cannot change, and keeps
-    # its items alive, so comparing those bytes is `map(operator.is_, old, new)`, fifty times faster.
+    # its items alive, so comparing those bytes is `map(operator.is_, old, new)`, fifty times faster. That
+    # is what keeps the cost of a step nearly flat as a history grows.
     before = memoryview(_Memory.from_address(id(old) + tuple.__basicsize__))[: len(old) * _POINTER]
     after = ctypes.string_at(id(new) + tuple.__basicsize__, len(new) * _POINTER)
     if after.startswith(before):

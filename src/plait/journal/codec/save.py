@@ -7,7 +7,7 @@ from hashlib import sha256
 from itertools import chain
 from typing import Any
 
-from plait.journal.codec.classes import Classes
+from plait.journal.codec.classes import Classes, type_names
 from plait.journal.codec.decode import read_shape
 from plait.journal.codec.encode import PAGE, Encoder, long
 from plait.journal.codec.forms import Form, Names
@@ -49,15 +49,15 @@ class Saver(Encoder):
         return node
 
     def _shape_row(self, form: Form, extras: Names) -> int:
-        name = self.classes.name_of(form.cls)
+        name, layout = self.classes.name_of(form.cls), [form.fields, extras, type_names(form)]
         # A class that has moved keeps its old row, or every value that holds it would seem to have changed.
         for ref in self.table.shapes:
             stored, *names = read_shape(self.table, ref)
             with suppress(Refusal):
-                alike = stored.qualname == name.qualname and names == [form.fields, extras]
+                alike = stored.qualname == name.qualname and names == layout
                 if alike and self.classes.resolve(stored) is form.cls:
                     return ref
-        return self.table.add(pack([SHAPE, *name, form.fields, extras]))
+        return self.table.add(pack([SHAPE, *name, *layout]))
 
     def text(self, value: str | bytes, short: int) -> Node:
         if len(value) <= PAGE:

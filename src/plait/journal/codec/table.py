@@ -1,6 +1,6 @@
-"""The rows: checksums, finding a row by its content, and long sequences kept as edits of earlier ones.
+"""The rows: finding a row by its content, and long sequences kept as edits of earlier ones.
 
-A row is a CRC-32 and a body. The body is one node in msgpack, or a patch: `_PATCH`, then a list of splices that turn
+A row's body is one node in msgpack, or a patch: `_PATCH`, then a list of splices that turn
 the node of the base row into this row's. A row only ever refers to rows before it.
 """
 
@@ -28,7 +28,7 @@ _unpack_splices = msgspec.msgpack.Decoder(list[Splice]).decode
 
 _PATCH = struct.Struct(">17sIII")  # Mark and digest of the whole node, base (0 for none), first and last anchor.
 _MARK = b"\xc1"  # The one byte that msgpack never uses.
-_SHAPE_START = pack([SHAPE, "", "", False, [], []])[:2]
+_SHAPE_START = pack([SHAPE, "", "", False, [], [], []])[:2]
 _ANCHOR = 3
 _LOOK_BACK = 32
 
@@ -63,11 +63,7 @@ class Table:
     """Bodies by ref, and refs by content."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self.bodies: dict[Ref, bytes] = {}
-        for ref, data in sorted(rows):
-            body = self.bodies[ref] = bytes(data[4:])
-            if not 0 < ref < 1 << 32 or not body or _checksum(ref, body) != data[:4]:
-                raise damaged(ref, "does not match its checksum")
+        self.bodies: dict[Ref, bytes] = dict(sorted(rows))
         self.last = self._taken = max(self.bodies, default=0)
         self._waste: dict[Ref, int] = {}
         """For a patch, how many parts its chain holds that are no longer in the sequence."""
@@ -141,7 +137,7 @@ class Table:
 
     def take_new(self) -> list[Row]:
         refs, self._taken = range(self._taken + 1, self.last + 1), self.last
-        return [(ref, _checksum(ref, self.bodies[ref]) + self.bodies[ref]) for ref in refs]
+        return [(ref, self.bodies[ref]) for ref in refs]
 
     def roll_back(self, last: Ref) -> None:
         """Forget the rows after `last`."""
@@ -184,10 +180,6 @@ class Table:
         if chain:
             self._waste[ref] = waste
         return node
-
-
-def _checksum(ref: Ref, body: bytes) -> bytes:
-    return crc32(body, ref).to_bytes(4)
 
 
 def _anchor(node: list[Node], at: int) -> int:

@@ -9,6 +9,7 @@ from plait.errors import CodecError
 from plait.journal.codec.classes import Classes
 from plait.journal.codec.decode import Displayer, Loader, Skimmer, reachable, showable
 from plait.journal.codec.encode import PAGE
+from plait.journal.codec.fingerprint import fingerprint
 from plait.journal.codec.kinds import REF
 from plait.journal.codec.recall import Recent
 from plait.journal.codec.save import Saver
@@ -18,12 +19,12 @@ from plait.journal.codec.table import Ref, Row, Table, pack
 class Values:
     """Values by ref, each stored once. It does no I/O: the caller gives it the stored rows, and stores the new ones.
 
-    A row that fails its checksum raises `DamagedStoreError` here. Use a table from one thread at a time.
+    Use a table from one thread at a time.
     """
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self._table = Table(rows)
-        self._recent = Recent()
+        self._recent, self._digested = Recent(), Recent()
 
     def save(self, value: object, classes: Classes) -> Ref:
         """Take a snapshot. A value with the same types and content as an earlier one gets the same ref.
@@ -44,6 +45,11 @@ class Values:
                 self._recent = Recent()
             raise
         return node[1] if type(node) is list and node[0] == REF else table.add(pack(node))
+
+    def fingerprint(self, value: object) -> str:
+        """Like the function, but quick for what is frozen and was met before."""
+        self._digested.age((1 << 20) + PAGE * len(self._table.bodies))
+        return fingerprint(value, self._digested)
 
     def take_new(self) -> list[Row]:
         """The rows that have not been handed out yet, in order."""
