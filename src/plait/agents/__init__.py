@@ -2,7 +2,21 @@
 
 from plait.agents.agent import Agent
 from plait.agents.history import repair, trim
+from plait.agents.inbox import InboxFullError
+from plait.agents.loop import Turn, TurnLoop
 from plait.agents.state import AgentState, BudgetError, Meter, Outcome
-from plait.agents.turn import Request
+from plait.agents.steps import Request
 
-__all__ = ["Agent", "AgentState", "BudgetError", "Meter", "Outcome", "Request", "repair", "trim"]
+__all__ = [
+    "Agent",
+    "AgentState",
+    "BudgetError",
+    "InboxFullError",
+    "Meter",
+    "Outcome",
+    "Request",
+    "Turn",
+    "TurnLoop",
+    "repair",
+    "trim",
+]

@@ -5,14 +5,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from plait.agents.graph import Hook, Input, Instructions, Recipe
-from plait.agents.state import AgentState, Limit, Outcome
-from plait.agents.turn import Tools
+from plait.agents.state import AgentState, Outcome
+from plait.agents.steps import Tools
 from plait.errors import UsageError
 from plait.messages import Message
 from plait.middleware import Middleware, retry
 from plait.models import ChatModel
-from plait.runtime import Runnable
-from plait.runtime.runnable import Binding
+from plait.runtime import Binding, Runnable
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -69,7 +68,7 @@ class Agent(Runnable[Input, T]):
         after: Hook | None = None,
         **binding: Unpack[Binding],
     ) -> None:
-        limits: dict[Limit, int | None] = {
+        limits = {
             "max_turns": max_turns,
             "max_tokens": max_tokens,
             "max_tool_calls": max_tool_calls,

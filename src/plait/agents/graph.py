@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from plait import END, START, Graph
-from plait.agents import turn
+from plait.agents import steps
 from plait.agents.history import repair
-from plait.agents.state import AgentState, Limit, Outcome, over_budget
+from plait.agents.state import AgentState, Outcome, over_budget
 from plait.errors import UsageError
 from plait.messages import Message
 from plait.middleware import Middleware
@@ -31,10 +31,10 @@ class Recipe:
 
     name: str
     model: ChatModel
-    tools: turn.Tools
+    tools: steps.Tools
     instructions: Instructions
     output: Any
-    limits: Mapping[Limit, int | None]
+    limits: Mapping[str, int | None]
     before: Hook | None
     before_model: Hook | None
     model_middleware: Sequence[Middleware]
@@ -48,7 +48,7 @@ class Recipe:
         gives: Any = Outcome if detailed else self.output or Message
         graph = Graph[Input, gives](self.name, state=AgentState)
         graph.add_node("begin", self.begin)
-        graph.add_node("tools", self.tools, pre=turn.allow_calls, post=turn.keep_results)
+        graph.add_node("tools", self.tools, post=steps.keep_results)
         first, last = self._add_model(graph, reader, live=gives is Message)
         graph.add_edge(START, "begin")
         graph.add_edge("begin", first)
@@ -58,14 +58,17 @@ class Recipe:
 
     def _add_model(self, graph: Graph[Any, Any], reader: OutputType[Any] | None, *, live: bool) -> tuple[str, str]:
         """Returns the node that starts a turn, and the one that gives its reply."""
-        model = turn.Model(self.model, self.tools, reader.schema if reader else None)
-        pre: Hook = turn.offer if self.before_model else turn.prompt
+        model = steps.Model(self.model, self.tools, reader.schema if reader else None)
+        pre: Hook = steps.offer if self.before_model else steps.prompt
+        outermost = [steps.keeping_drafts]
         if self.after_model:
             graph.add_node("model", model, pre=pre, middleware=self.model_middleware)
-            graph.add_node("after_model", self.after_model, live=live, middleware=[turn.keeping_drafts])
+            graph.add_node("after_model", self.after_model, live=live, middleware=outermost)
             graph.add_edge("model", "after_model")
         else:
-            graph.add_node("model", model, pre=pre, live=live, middleware=[turn.keeping_drafts, *self.model_middleware])
+            graph.add_node(
+                "model", model, pre=pre, live=live, middleware=[*outermost, *self.model_middleware]
+            )
         if self.before_model:
             graph.add_node("request", self.request)
             graph.add_node("before_model", self.before_model)
@@ -92,7 +95,7 @@ class Recipe:
 
         def has_calls(reply: Message, ctx: Context[AgentState]) -> str | list[str]:
             # A branch is the first to see the reply whole, after all middleware, without holding its stream back.
-            return "tools" if ctx.state(lambda state: turn.keep_reply(reply, state)) else answered
+            return "tools" if steps.keep_reply(reply, ctx) else answered
 
         def is_direct(results: list[Message]) -> str:
             return "direct" if any(map(returns_directly, results)) else first
@@ -101,10 +104,13 @@ class Recipe:
             return next(filter(returns_directly, results))
 
         graph.add_branch(last, has_calls, ["tools", *answered])
-        graph.add_branch("tools", is_direct, ["direct", first])
-        graph.add_node("direct", direct)
-        for target in answered:
-            graph.add_edge("direct", target)
+        if self.tools.may_return_directly:
+            graph.add_branch("tools", is_direct, ["direct", first])
+            graph.add_node("direct", direct)
+            for target in answered:
+                graph.add_edge("direct", target)
+        else:
+            graph.add_edge("tools", first)
         if reader:
             graph.add_node("parse", _parser(reader, self.output))
             graph.add_branch("parse", lambda answer: first if answer is None else ends, [first, *ends])
@@ -124,17 +130,11 @@ class Recipe:
         text = self.instructions(ctx) if callable(self.instructions) else self.instructions
         instructions = text if isinstance(text, str) else await text
 
-        def start(state: AgentState) -> None:
-            history = state.history()
-            vars(state).update(vars(AgentState(messages=history, first=len(history), instructions=instructions)))
-            vars(state).update(self.limits)
-            history += messages
+        ctx.state(lambda state: state.restart(messages, instructions, self.limits))
 
-        ctx.state(start)
-
-    async def request(self, _: Any, ctx: Context[AgentState]) -> turn.Request:
+    async def request(self, _: Any, ctx: Context[AgentState]) -> steps.Request:
         names = [spec.name for spec in await self.tools.specs()]
-        return turn.Request(ctx.state(lambda state: turn.prompt(None, state, ctx)), names)
+        return steps.Request(ctx.state(lambda state: steps.prompt(None, state, ctx)), names)
 
 
 def _parser(reader: OutputType[Any], output: Any) -> Hook:

@@ -1,9 +1,10 @@
 """What an agent keeps: its history, which a conversation carries from run to run, and what this run has spent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from plait.agents.history import UNKNOWN, repair
+from plait.agents.history import repair
 from plait.errors import GraphRunError
 from plait.messages import Message, Usage
 from plait.runtime import Context
@@ -47,9 +48,24 @@ class AgentState(Meter):
 
     def history(self) -> list[Message]:
         """The history that a next run starts from: `messages`, and `unfinished` with a result for every call."""
-        were_refused = self.max_tool_calls is not None and self.tool_calls > self.max_tool_calls
-        missing = "This call was not run: too many tools had been called." if were_refused else UNKNOWN
-        return self.messages + repair(self.unfinished, missing)
+        return self.messages + self._finished()
+
+    def restart(self, messages: list[Message], instructions: str, limits: Mapping[str, int | None]) -> None:
+        """Begin a run: close what the last one left open, add the input, and count from nothing."""
+        self.messages += self._finished()
+        self.first = len(self.messages)
+        self.messages += messages
+        self.unfinished, self.instructions, self.usage = [], instructions, Usage()
+        self.turns = self.tool_calls = self.corrections = 0
+        vars(self).update(limits)
+
+    def has_too_many_calls(self) -> bool:
+        return self.max_tool_calls is not None and self.tool_calls > self.max_tool_calls
+
+    def _finished(self) -> list[Message]:
+        if self.has_too_many_calls():
+            return repair(self.unfinished, "This call was not run: too many tools had been called.")
+        return repair(self.unfinished)
 
 
 @dataclass(frozen=True)

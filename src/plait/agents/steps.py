@@ -89,7 +89,7 @@ def _pay(usage: Usage, ctx: Context[Meter]) -> None:
     def add(meter: Meter) -> None:
         meter.usage += usage
 
-    ctx.state(add)
+    ctx.states(add)  # the agents around this one pay too
 
 
 def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
@@ -113,7 +113,7 @@ def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
     return endpoint
 
 
-keeping_drafts.transparent = True  # type: ignore[attr-defined]
+keeping_drafts.transparent = keeping_drafts.idle = True  # type: ignore[attr-defined]
 
 
 def _keep_draft(draft: Message, ctx: Context[AgentState]) -> None:
@@ -133,6 +133,11 @@ class Tools(ToolsNode):
     are_chosen = False
     """Whether a hook chooses among them for each turn."""
 
+    @property
+    def may_return_directly(self) -> bool:
+        results = (Message.tool("", "", name=spec.name) for spec in self.static_specs or ())
+        return self.static_specs is None or any(map(self.returns_directly, results))
+
     async def answer(self, call: ToolCall, ctx: Context[AgentState]) -> Message:
         if self.are_chosen and call.name not in (offered := ctx.state(lambda state: state.offered or ())):
             text = f"There is no tool {call.name!r:.80}: {suggest(call.name[:80], offered)}"
@@ -143,21 +148,27 @@ class Tools(ToolsNode):
         return result
 
 
-def allow_calls(reply: Message, state: AgentState, ctx: Context[AgentState]) -> Message:
-    if state.max_tool_calls is not None and state.tool_calls > state.max_tool_calls:
-        raise over_budget("max_tool_calls", state, ctx)
-    return reply
-
-
-def keep_reply(reply: Message, state: AgentState) -> bool:
+def keep_reply(reply: Message, ctx: Context[AgentState]) -> bool:
     """Returns whether the reply has calls. If so, it enters the history only together with their results."""
     calls = len(reply.tool_calls)
-    state.turns += 1
-    state.tool_calls += calls
-    state.unfinished = [reply] if calls else []
-    if not calls:
-        state.messages.append(reply)
+
+    def keep(state: AgentState) -> bool:
+        state.turns += 1
+        state.tool_calls += calls
+        state.unfinished = [reply] if calls else []
+        if not calls:
+            state.messages.append(reply)
+        return state.has_too_many_calls()
+
+    if ctx.state(keep) and calls:
+        # A call of its own: the change above is replayed on a resume, and this must see a limit that was raised.
+        ctx.state(lambda state: _allow_calls(state, ctx))
     return calls > 0
+
+
+def _allow_calls(state: AgentState, ctx: Context[AgentState]) -> None:
+    if state.has_too_many_calls():
+        raise over_budget("max_tool_calls", state, ctx)
 
 
 def keep_results(results: list[Message], state: AgentState) -> list[Message]:
