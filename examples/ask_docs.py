@@ -10,7 +10,6 @@ OpenAI's key is read from OPENAI_API_KEY, and the key for a --base-url from MODE
 import argparse
 import io
 import os
-import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import local_model
 from plait import END, START, Context, Graph, Runnable
+from plait.draw import LiveTree, printable
 from plait.errors import NodeRunError, PlaitError
 from plait.messages import Message
 from plait.models import ChatModel, OpenAIChat
@@ -76,11 +76,6 @@ def cite(passage: Document) -> str:
     return f"{name}, page {passage.metadata['page']}" if "page" in passage.metadata else name
 
 
-def printable(text: str) -> str:
-    """The text without the control characters by which a file or a model could command the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "", text)
-
-
 @contextmanager
 def open_model(name: str | None, base_url: str | None) -> Iterator[ChatModel]:
     if name:
@@ -119,8 +114,9 @@ def main() -> None:
         keyword, vector = index(args.docs)
         with open_model(args.model, args.base_url) as model:
             print(f"\n{printable(args.question)}\n", file=sys.stderr)
-            for text in build(keyword, vector, model).sync.stream(args.question):
-                print(text, end="", flush=True)
+            with LiveTree() as tree:
+                for text in build(keyword, vector, model).sync.stream(args.question, callbacks=[tree]):
+                    tree.write(text)
     except (PlaitError, local_model.LocalModelError) as error:
         sys.exit(printable(f"\nError: {error.__cause__ if isinstance(error, NodeRunError) else error}"))
     except KeyboardInterrupt:

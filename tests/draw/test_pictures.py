@@ -13,7 +13,6 @@ import pytest
 
 from plait import END, START, Chain, Graph, Workflow
 from plait.draw import to_dot, to_mermaid, to_png, to_svg
-from plait.draw.notebook import bundle
 from plait.errors import MissingExtraError, UsageError
 
 MERMAID = Path(__file__).parents[2] / "node_modules/@mermaid-js/tiny/dist/mermaid.tiny.js"
@@ -54,11 +53,11 @@ def random_names(seed):
 NAMES = pytest.mark.parametrize("names", [ODD, random_names(1), random_names(2)], ids=["odd", "random-1", "random-2"])
 
 
-def declared(names):
-    """The edges of the `nested` graph, as the first line of their source, their label, and that of their target."""
+def declared(names, frame=None):
+    """The edges of the `nested` graph, as source, label and target. Graphviz knows a frame by its START and END."""
     shown = [SPELT.get(name, name) for name in names]
-    edges = [("START", "", "first"), ("END", "", "END")]
-    edges += [("first", f"to {name}", name) for name in shown] + [(name, "", "START") for name in shown]
+    edges = [("START", "", "first"), (frame or "END", "", "END")]
+    edges += [("first", f"to {name}", name) for name in shown] + [(name, "", frame or "START") for name in shown]
     return Counter(edges + [(a, "", b) for a, b in zip(["START", *shown], [*shown, "END"], strict=True)])
 
 
@@ -95,7 +94,7 @@ mermaid.render("m", %s).then(({svg}) => {
   const all = (selector) => [...picture.querySelectorAll(selector)];
   return {
     names: Object.fromEntries(all(".node").map((n) => [n.id.match(/-(n\\d+)-/)[1], n.querySelector("span").innerText])),
-    frames: all(".cluster span").map((frame) => frame.innerText),
+    frames: Object.fromEntries(all(".cluster").map((c) => [c.id.match(/n\\d+$/), c.querySelector("span").innerText])),
     edges: all("path[data-edge]").map(({dataset: {id}}) => [id, all(`.label[data-id=${id}] span`)[0]?.innerText ?? ""]),
     tags: [...new Set(all("foreignObject *").map((element) => element.localName))],
   };
@@ -119,9 +118,9 @@ def mermaid(tmp_path):
         found = json.loads(html.unescape(re.search('<pre id="result">(.*?)</pre>', dom, re.DOTALL)[1]))
         assert isinstance(found, dict), found
         assert set(found["tags"]) <= {"div", "span", "p", "br"}
-        names = {id: text.split("\n")[0] for id, text in found["names"].items()}
+        names = {id: text.split("\n")[0] for id, text in found["names"].items()} | found["frames"]
         edges = [(*re.findall(r"n\d+", id), label) for id, label in found["edges"]]
-        return Counter((names[a], label, names[b]) for a, b, label in edges), found["frames"]
+        return Counter((names[a], label, names[b]) for a, b, label in edges), [*found["frames"].values()]
 
     return draw
 
@@ -133,7 +132,7 @@ def test_graphviz_draws_exactly_the_declared_edges_and_names(nested, graphviz, n
 
 @NAMES
 def test_mermaid_draws_exactly_the_declared_edges_and_names(nested, mermaid, names):
-    assert mermaid(to_mermaid(nested(names))) == (declared(names), [f"in {names[0]} (graph)"])
+    assert mermaid(to_mermaid(nested(names))) == (declared(names, frame := f"in {names[0]}"), [frame])
 
 
 @NAMES
@@ -163,6 +162,16 @@ def test_arrows_say_what_they_carry(graphviz):
     }
 
 
+def test_a_nested_graph_can_loop_to_itself(graphviz, mermaid):
+    graph = Graph[str, str]()
+    graph.add_node("again", Chain[str, str]().then(str.strip))
+    graph.add_edge(START, "again")
+    graph.add_branch("again", bool, {True: "again", False: END})
+    app = graph.compile()
+    for edges, _ in (graphviz(to_dot(app)), mermaid(to_mermaid(app))):
+        assert edges["END", "True", "START"] == 1 and edges.total() == 5
+
+
 def test_depth_leaves_nested_graphs_shut(nested, graphviz):
     outer = Chain[str, str]().then(nested(["a"]), name="middle").compile()
     assert [graphviz(to_dot(outer, depth=depth))[1] for depth in (0, 1, 2)] == [[], ["middle"], ["middle", "in a"]]
@@ -188,14 +197,21 @@ def test_what_cannot_be_drawn_is_refused_with_the_remedy():
         to_dot(doubled(1), depth=-1)
 
 
-def test_a_notebook_gets_an_image_with_as_many_levels_as_can_be_read(nested, pygraphviz):
-    assert read_svg(bundle(nested(ODD).describe())["image/svg+xml"])[0] == declared(ODD)
-    assert 50 < len(read_svg(bundle(doubled(40).describe())["image/svg+xml"])[1]) <= 300
+@pytest.fixture
+def notebook():
+    """What IPython sends to a notebook for the value of a cell."""
+    formatters = pytest.importorskip("IPython.core.formatters", reason="needs: pip install ipython")
+    return lambda value: formatters.DisplayFormatter().format(value)[0]
 
 
-def test_without_the_extra_a_notebook_gets_mermaid(nested, monkeypatch):
+def test_a_notebook_gets_an_image_with_as_many_levels_as_can_be_read(nested, pygraphviz, notebook):
+    assert read_svg(notebook(nested(ODD))["image/svg+xml"])[0] == declared(ODD)
+    assert 50 < len(read_svg(notebook(doubled(40))["image/svg+xml"])[1]) <= 300
+
+
+def test_without_the_extra_a_notebook_gets_mermaid(nested, monkeypatch, notebook):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     app = nested(["a"])
-    assert bundle(app.describe())["text/vnd.mermaid"] == to_mermaid(app)
+    assert notebook(app)["text/vnd.mermaid"] == to_mermaid(app)
     with pytest.raises(MissingExtraError, match=r"\[draw\]"):
         to_svg(app)

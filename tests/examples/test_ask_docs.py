@@ -36,6 +36,7 @@ def test_with_no_model_named_it_starts_its_own_and_answers_from_the_folder(docs)
     assert "Zürich" in answer
     assert [Path(line).name for line in sources.splitlines()] == ["shop.md"]
     assert "photo.txt" in done.stderr
+    assert all(f"── ✓ {node}" in done.stderr for node in ("keyword", "vector", "model", "answer"))
 
 
 def test_it_uses_the_service_that_is_named_even_on_an_ascii_terminal(docs, model_url):
@@ -82,8 +83,9 @@ async def test_both_searches_run_at_once_and_the_answer_streams_as_plain_text():
     keyword = Meeting(both, Document("One found this.", "a\x1b[2J\n.md"), shared)
     model = ScriptedModel([[Message.assistant("\x1b]0;title\x07Yes"), stall, Message.assistant("\r\x9b2J.")]])
     async with build(keyword, Meeting(both, shared), model).stream("Is it {so}?") as stream:
-        assert await anext(stream) == "]0;titleYes"
+        assert await anext(stream) == r"\u001b]0;title\u0007Yes"
         stall.release()
-        assert "".join([text async for text in stream]) == "2J.\n\nSources:\n  manual.pdf, page 3\n  a[2J .md\n"
+        rest = "".join([text async for text in stream])
+    assert rest == "\\u000d\\u009b2J.\n\nSources:\n  manual.pdf, page 3\n  a\\u001b[2J .md\n"
     asked = model.calls[0].messages[-1].text
     assert asked.index("Both found {this}.") < asked.index("One found this.") < asked.index("Is it {so}?")

@@ -36,10 +36,18 @@ class Box(NamedTuple):
     note: str
     inside: Diagram | None = None
 
+    @property
+    def entry(self) -> Box:
+        return self.inside.boxes[0] if self.inside else self
+
+    @property
+    def exit(self) -> Box:
+        return self.inside.boxes[-1] if self.inside else self
+
 
 class Arrow(NamedTuple):
-    source: str
-    target: str
+    source: Box
+    target: Box
     lines: Sequence[str]
     conditional: bool
 
@@ -76,7 +84,7 @@ def _diagram(graph: Description, depth: int | None, ids: Iterator[str]) -> Diagr
 def _box(node: NodeDescription, depth: int | None, ids: Iterator[str]) -> Box:
     role: Role = "graph" if node.graph else "function" if node.kind in ("function", "passthrough") else "component"
     facts = {
-        node.kind: node.kind not in ("function", node.name),
+        node.kind: node.kind not in ("function", node.name, "graph" if depth != 0 else ""),
         "streams": node.gives_stream,
         "private": node.private,
         "pause before": node.interrupt_before,
@@ -99,12 +107,9 @@ def _arrows(graph: Description, boxes: dict[str, Box]) -> Iterator[Arrow]:
         labels.setdefault((edge.source, edge.target, edge.conditional), []).extend(lines)
     for (source, target, conditional), lines in labels.items():
         tail, head = boxes[source], boxes[target]
-        yield Arrow(
-            tail.inside.boxes[-1].id if tail.inside else tail.id,
-            head.inside.boxes[0].id if head.inside else head.id,
-            [one_line(line, _WIDTH) for line in dict.fromkeys(lines)],
-            conditional,
-        )
+        if tail is head:  # no layout can lead an arrow from a frame to itself
+            tail, head = tail.exit, head.entry
+        yield Arrow(tail, head, [one_line(line, _WIDTH) for line in dict.fromkeys(lines)], conditional)
 
 
 def _carried(edge: EdgeDescription) -> list[str]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import html
 from collections.abc import Iterator
 
-from plait.draw.diagram import COLOURS, INK, Box, Diagram, Drawable, diagram
+from plait.draw.diagram import COLOURS, INK, Arrow, Box, Diagram, Drawable, diagram
 from plait.errors import needs_extra
 
 _FONT = f'fontname="Helvetica,Arial,sans-serif", fontcolor="{INK}"'
 _DEFAULTS = [
-    f"  graph [{_FONT}, fontsize=12, labeljust=l, nodesep=0.45, ranksep=0.3, pad=0.15]",
+    f"  graph [{_FONT}, fontsize=12, labeljust=l, compound=true, nodesep=0.45, ranksep=0.3, pad=0.15]",
     f'  node [{_FONT}, fontsize=12, shape=box, height=0.4, margin="0.18,0.07"]',
     f'  edge [{_FONT}, fontsize=10, color="#868e96", arrowsize=0.7]',
 ]
@@ -53,9 +53,21 @@ def _lines(drawn: Diagram, indent: str) -> Iterator[str]:
         else:
             yield f"{indent}{box.id} [{looks}]"
     for arrow in drawn.arrows:
-        label = [f"label=< {' <br/> '.join(map(_escape, arrow.lines))} >"] if any(arrow.lines) else []
-        looks = ", ".join([*label, *(["style=dashed"] if arrow.conditional else [])])
-        yield f"{indent}{arrow.source} -> {arrow.target}{f' [{looks}]' if looks else ''}"
+        looks = ", ".join(_looks(arrow))
+        yield f"{indent}{arrow.source.exit.id} -> {arrow.target.entry.id}{looks and f' [{looks}]'}"
+
+
+def _looks(arrow: Arrow) -> Iterator[str]:
+    if any(arrow.lines):
+        yield f"label=< {' <br/> '.join(map(_escape, arrow.lines))} >"
+    if arrow.conditional:
+        yield "style=dashed"
+    if arrow.source.inside:
+        yield f"ltail=cluster_{arrow.source.id}"
+    if arrow.target.inside:
+        yield f"lhead=cluster_{arrow.target.id}"
+    if arrow.source.inside or arrow.target.inside:
+        yield "minlen=2"  # or the frame's title and margin would leave no room for the arrow
 
 
 def _label(box: Box) -> str:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Self, TextIO
 
 from plait.callbacks import NodeRun
-from plait.draw.progress import MARKS, Outcome, Progress
+from plait.draw.progress import MARKS, Outcome, Progress, text_of
 from plait.draw.text import one_line, printable, show_seconds
 from plait.errors import Path, needs_extra
 from plait.streams import Stream
@@ -50,7 +50,7 @@ class _Row:
         facts += [] if self.running or self.outcome == "done" else [self.outcome]
         line = Text.assemble(mark, " ", (one_line(self.name), "bold"), "  ", (", ".join(facts), "dim"), "  ")
         text = printable(" ".join(self.text.split()))
-        if self.running:  # the newest words matter
+        if self.speaker:  # of a stream, the newest words matter
             while len(text) > 1 and cell_len(text) > width - line.cell_len:
                 text = f"…{text[2:]}"
         line.append(text, "red" if self.outcome == "failed" and not self.running else "italic")
@@ -83,6 +83,8 @@ class LiveTree(Progress):
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._open_line:
+            self.write("\n")
         self._live.stop()
         if self._rows and not self._console.is_terminal:
             self._console.line()
@@ -95,7 +97,7 @@ class LiveTree(Progress):
             return
         lines, newline, self._open_line = (self._open_line + text).rpartition("\n")
         if newline:
-            self._console.print(Text(printable(lines + newline)), end="")
+            self._console.print(Text(printable(lines + newline)), end="", soft_wrap=True)
 
     def began(self, node: NodeRun) -> None:
         row = self._rows.get(node.path) or self._rows.setdefault(node.path, _Row(node.name))
@@ -108,29 +110,29 @@ class LiveTree(Progress):
     def ended(self, node: NodeRun, outcome: Outcome, detail: str) -> None:
         row = self._rows[node.path]
         row.running -= 1
-        if outcome != "done" and row.outcome != "failed":
-            row.outcome, row.text, row.speaker = outcome, detail[:_TAIL] or row.text, None
+        if row.outcome == "done" or outcome == "failed":
+            row.outcome = outcome
+            if detail and (node.path or outcome != "done"):
+                row.text, row.speaker = detail[:_TAIL], None
         if not row.running:
             now = monotonic()
             row.seconds, row.changed = row.seconds + now - row.changed, now
 
     async def on_stream_output(self, node: NodeRun, chunks: Stream[Any]) -> None:
-        if not node.path or (row := self._rows.get(node.path)) is None:
+        if not node.path or (row := self._rows.get(node.path)) is None or row.outcome == "failed":
             return
         row.speaker = node
         async for chunk in chunks:
-            text = chunk if isinstance(chunk, str) else getattr(chunk, "text", None)
-            if isinstance(text, str) and row.speaker is node and row.outcome == "done":
-                row.text = (row.text + text)[-_TAIL:]
+            if row.speaker is node:
+                row.text = (row.text + text_of(chunk))[-_TAIL:]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         rows = self._rows.copy()  # rich draws from a thread of its own
         height = console.height - 2 if console.is_interactive else len(rows)
         if self._open_line:
-            lines = Text(printable(self._open_line)).wrap(console, options.max_width)
-            lines_shown = lines[-max(height // 2, 1) :] if self._live.is_started else lines[:]
+            lines = Text(printable(self._open_line[-height * options.max_width :])).wrap(console, options.max_width)
+            yield from lines[-max(height // 2, 1) :]
             height -= min(len(lines), height // 2)
-            yield from lines_shown
         if not rows:
             return
         shown = _most_telling(rows, height)

@@ -18,7 +18,7 @@ class Progress(Callback, ABC):
 
     @abstractmethod
     def ended(self, node: NodeRun, outcome: Outcome, detail: str) -> None:
-        """`detail` is the error, if it is this node's own."""
+        """`detail` is the output's text, or the error if it is this node's own."""
 
     def on_start(self, node: NodeRun, input: Any) -> None:
         if _has_own_path(node):
@@ -26,7 +26,7 @@ class Progress(Callback, ABC):
 
     def on_end(self, node: NodeRun, output: Any) -> None:
         if _has_own_path(node):
-            self.ended(node, "paused" if output is Absent.PAUSED else "done", "")
+            self.ended(node, "paused" if output is Absent.PAUSED else "done", text_of(output))
 
     def on_answered(self, node: NodeRun, output: Any) -> None:
         self.on_start(node, None)
@@ -42,6 +42,12 @@ class Progress(Callback, ABC):
         else:
             cause = (error.__cause__ if isinstance(error, NodeRunError) else None) or error
             self.ended(node, "failed", f"{type(cause).__name__}: {cause}")
+
+
+def text_of(value: Any) -> str:
+    """The text of a string, a message or the like, and none for any other value."""
+    text = getattr(value, "text", value)
+    return text if isinstance(text, str) else ""
 
 
 def _has_own_path(node: NodeRun) -> bool:
