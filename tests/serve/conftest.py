@@ -8,6 +8,8 @@ import pytest
 import uvicorn
 
 from plait.serve import create_app
+from plait.stores import SQLiteStore
+from tests.serve.graphs import Words
 
 
 class Caller(httpx.AsyncClient):
@@ -59,6 +61,20 @@ def served(listen):
     """Serves a runnable. With `operator=True`, every request is the operator's."""
 
     async def start(runnable, operator=False, **options):
-        return await listen(create_app(runnable, **({"authorize": lambda request: True} if operator else {}), **options))
+        return await listen(
+            create_app(runnable, **({"authorize": lambda request: True} if operator else {}), **options)
+        )
 
     return start
+
+
+@pytest.fixture
+def words():
+    return Words()
+
+
+@pytest.fixture
+async def store(tmp_path):
+    """Name it before `served`, so that it is closed after the server."""
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        yield store

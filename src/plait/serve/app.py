@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from plait.errors import UsageError
 from plait.runtime.runnable import Runnable
 from plait.serve.client import Client, credentials
-from plait.serve.operations import Operation, openapi
+from plait.serve.operations import BODY, Operation, openapi
 from plait.serve.operator import Operator
 from plait.serve.replies import json_reply, refusal
 from plait.serve.runner import Limits, Runner
@@ -51,8 +51,8 @@ def create_app(
 ) -> App:
     """An ASGI app that serves a graph, an agent or any other `Runnable`. Run it by itself, or mount it.
 
-    `authorize(request)` says whether a request is the operator's. Without it, the inspector and all under `/operator`
-    are off. `identify(request)` names the caller, whose idempotency keys are kept apart from those of others; by
+    `authorize(request)` returns `True` for the operator. Without it, the inspector and all under `/operator` are
+    off. `identify(request)` names the caller, whose idempotency keys are kept apart from those of others; by
     default its `Authorization` header does, or else its cookies. A stored run goes on when its client disconnects,
     unless `cancel_on_disconnect` is set. A run with no store is always cancelled then.
     """
@@ -65,14 +65,16 @@ class App:
     """What `create_app` returns."""
 
     def __init__(self, runner: Runner, authorize: Authorize | None, identify: Callable[[Request], str]) -> None:
-        self._runner, self._authorize = runner, authorize
+        self._runner = runner
         self._operations = Client(runner, identify).operations()
         routes: list[BaseRoute] = [Route("/openapi.json", self._openapi)]
         if authorize is not None:
             self._operations += Operator(runner).operations()
             routes += [Route("/", _to_inspector), Route("/inspector", _to_inspector)]
             routes.append(Route("/inspector/{name:path}", _page))
-        routes[:0] = [Route(each.path, self._endpoint(each), methods=[each.method]) for each in self._operations]
+        routes[:0] = [
+            Route(each.path, _Endpoint(each, runner, authorize), methods=[each.method]) for each in self._operations
+        ]
         self._router = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -99,37 +101,6 @@ class App:
         """Refuse new runs, and stop the others at a safe point, from which the next server goes on."""
         await self._runner.close()
 
-    def _endpoint(self, operation: Operation) -> Callable[[Request], Awaitable[Response]]:
-        parser, is_for_operator = operation.body and Parser(operation.body, ""), operation.is_for_operator
-        lacks_store = operation.needs_store and not self._runner.has_store
-        if parser:
-            parser.max_bytes = self._runner.limits.body
-
-        async def endpoint(request: Request) -> Response:
-            try:
-                if is_for_operator:
-                    await self._check_operator(request)
-                if lacks_store:
-                    raise HTTPException(404, "this needs a store: pass store= to compile() or bind()")
-                if parser is None:
-                    return await operation.handler(request)
-                if operation.modes:
-                    self._runner.check_room()  # before the body costs anything
-                request.state.body = body = await _read(request, parser.max_bytes)
-                return await operation.handler(request, parser.parse(body))
-            except ClientDisconnect:
-                return Response(status_code=400)
-            except Exception as error:
-                return refusal(error)
-
-        return endpoint
-
-    async def _check_operator(self, request: Request) -> None:
-        assert self._authorize is not None
-        verdict = self._authorize(request)
-        if not (await verdict if isawaitable(verdict) else verdict):
-            raise HTTPException(403, "this is for the operator")
-
     @cached_property
     def _document(self) -> dict[str, Any]:
         offered = [each for each in self._operations if self._runner.has_store or not each.needs_store]
@@ -139,12 +110,48 @@ class App:
         return json_reply(self._document | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
 
 
+class _Endpoint:
+    """One operation as an ASGI app."""
+
+    def __init__(self, operation: Operation, runner: Runner, authorize: Authorize | None) -> None:
+        self._operation, self._runner = operation, runner
+        self._authorize = authorize if operation.is_for_operator else None
+        self._parser = operation.body and Parser(operation.body, "", max_bytes=runner.limits.body)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._answer(Request(scope, receive))
+        except ClientDisconnect:
+            response = Response(status_code=400)
+        except Exception as error:
+            response = refusal(error)
+        if scope["method"] != "POST":  # only such a reply can be cached, or be loaded by another site's page
+            response.headers.update({"cache-control": "no-store", "x-content-type-options": "nosniff"})
+        await response(scope, receive, send)
+
+    async def _answer(self, request: Request) -> Response:
+        operation = self._operation
+        if self._authorize is not None:
+            verdict = self._authorize(request)
+            if (await verdict if isawaitable(verdict) else verdict) is not True:  # a returned error is truthy too
+                raise HTTPException(403, "this is for the operator")
+        if operation.needs_store and not self._runner.has_store:
+            raise HTTPException(404, "this needs a store: pass store= to compile() or bind()")
+        if self._parser is None:
+            return await operation.handler(request)
+        if operation.modes:
+            self._runner.check_room()  # before the body costs anything
+        request.scope[BODY] = body = await _read(request, self._parser.max_bytes)
+        return await operation.handler(request, self._parser.parse(body))
+
+
 async def _read(request: Request, limit: int) -> bytes:
     # Another site's page may send a form or plain text without asking, and with the user's cookies, but never JSON.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    headers = dict(request.scope["headers"])
+    if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
         raise HTTPException(415, "send JSON, with the header 'Content-Type: application/json'")
-    body, announced = bytearray(), request.headers.get("content-length", "")
-    if not (announced.isdecimal() and int(announced) > limit):
+    body, announced = bytearray(), headers.get(b"content-length", b"")
+    if not (announced.isdigit() and int(announced) > limit):
         async for piece in request.stream():
             body += piece
             if len(body) > limit:

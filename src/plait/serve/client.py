@@ -15,7 +15,7 @@ from plait.errors import ResumeError, RunBusyError, RunExistsError, UnknownRunEr
 from plait.journal.store import RunInfo
 from plait.runtime.resume import Resume
 from plait.serve.ids import KEY, is_served, new_id, seed_of
-from plait.serve.operations import Operation
+from plait.serve.operations import BODY, Operation
 from plait.serve.outcome import Outcome, Run
 from plait.serve.replies import job_reply, json_reply
 from plait.serve.runner import Mode, Runner
@@ -136,12 +136,12 @@ class Client:
         return await self.runner.find(run_id)
 
     def _seed(self, request: Request) -> bytes | None:
-        if (key := request.headers.get("idempotency-key")) is None:
+        if not (keys := request.headers.getlist("idempotency-key")):
             return None
         if not self.runner.has_store:
             raise wire.InputError("Idempotency-Key", "cannot be honoured, since this server has no store")
         conversation = request.path_params.get("conversation")
-        return seed_of(key, self.runner.graph.name, self.identify(request), conversation, request.state.body)
+        return seed_of(keys[0], self.runner.graph.name, self.identify(request), conversation, request.scope[BODY])
 
     async def _begin(
         self,

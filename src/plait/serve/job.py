@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from plait.serve.outcome import Outcome
+from plait.streams.tasks import cancel
 
 _BUFFER = 2**16
 
@@ -61,7 +62,8 @@ class Job:
 
     def leave(self) -> None:
         """The request has ended, or its client has gone."""
-        self.has_reader = False
-        self.take()
+        if self.has_reader:
+            self.has_reader = False
+            self.take()
         if not self.outlives_request:
-            self.task.cancel()
+            cancel(self.task)

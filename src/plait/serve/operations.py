@@ -12,6 +12,9 @@ from starlette.routing import compile_path
 from plait.serve.faults import Fault
 from plait.wire import Parser
 
+BODY = "plait.body"
+"""Where a request's scope has its body, as bytes."""
+
 _STREAM = {
     "description": "Server-sent events, each with JSON as its data: `run`, any `chunk`s, and `outcome` or `refused`.",
     "type": "object",

@@ -21,20 +21,18 @@ _MOMENT_S = 0.25
 _HEARTBEAT_S = 15.0
 _STALLED_S = 60.0
 
-_HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
-_STREAM_HEADERS = [*_HEADERS, (b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+_STREAM_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 
 
 def json_reply(data: Any, status: int = 200) -> Response:
-    response = Response(encode(data), status, media_type="application/json")
-    response.raw_headers += _HEADERS
-    return response
+    return Response(encode(data), status, media_type="application/json")
 
 
 def refusal(error: Exception) -> Response:
     status, fault = explain(error)
     response = json_reply(fault, status)
-    response.headers.update(getattr(error, "headers", None) or {} if isinstance(error, HTTPException) else {})
+    if isinstance(error, HTTPException) and error.headers:
+        response.headers.update(error.headers)
     if status in (429, 503):
         response.headers["retry-after"] = "1"
     return response
@@ -67,10 +65,25 @@ def _outcome(job: Job) -> Outcome:
 
 
 async def _attend(job: Job, receive: Receive) -> None:
-    """Wait until the job has ended or the client has gone. Most jobs end before that is worth another task."""
-    await asyncio.wait([job.task], timeout=_MOMENT_S)
-    if not job.task.done():
-        await _race(_disconnect(receive), asyncio.wait([job.task]))
+    """Wait until the job has ended, or has been stopped because its client has gone."""
+
+    async def leave_with_client() -> None:
+        await _disconnect(receive)
+        job.leave()
+
+    # Most jobs end before it is worth a task to watch the connection.
+    watchers: list[asyncio.Task[None]] = []
+    loop = job.task.get_loop()
+    timer = loop.call_later(_MOMENT_S, lambda: watchers.append(loop.create_task(leave_with_client())))
+    try:
+        await (asyncio.shield(job.task) if job.outlives_request else job.task)
+    except asyncio.CancelledError:
+        if (request := asyncio.current_task()) and request.cancelling():
+            raise
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()
 
 
 async def _disconnect(receive: Receive) -> None:
@@ -78,29 +91,25 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def _race(*work: Any) -> None:
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await stop(tasks)
-
-
 class _Events(Response):
     """Server-sent events: `run`, then those of the job, and last `outcome` or `refused`."""
 
     def __init__(self, job: Job, to_operator: bool) -> None:
         self.job, self.to_operator = job, to_operator
+        self.status_code = 200
+        self.init_headers(_STREAM_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tasks = [asyncio.create_task(self._write(send)), asyncio.create_task(_disconnect(receive))]
         try:
-            await _race(self._write(send), _disconnect(receive))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self.job.leave()
+            await stop(tasks)
 
     async def _write(self, send: Send) -> None:
         job = self.job
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         text = frame("run", job.outcome("running").shown()) + job.take()
         while not job.task.done():
             async with asyncio.timeout(_STALLED_S):  # a client that reads nothing must not hold its run for ever
@@ -108,7 +117,7 @@ class _Events(Response):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_S):
                     await job.news.wait()
-            text = job.take() or ":\n\n"
+            text = job.take() or ("" if job.task.done() else ":\n\n")
         try:
             last = frame("outcome", _outcome(job).shown(self.to_operator))
         except Exception as error:

@@ -203,7 +203,7 @@ class Runner:
                     ):
                         if not info.owned and is_served("run", info.run_id):
                             self._pick_up(info, refused)
-            except StoreError as error:
+            except Exception as error:
                 logger.warning("cannot look for runs to pick up: %s", error)
             await asyncio.sleep(_SWEEP_S)
 

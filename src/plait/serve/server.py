@@ -10,7 +10,6 @@ from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -88,21 +87,21 @@ class _Guard:
         self._app, self._token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        fault = self._fault(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        fault = self._fault(scope["path"], dict(scope["headers"])) if scope["type"] == "http" else None
         await (self._app if fault is None else refusal(fault))(scope, receive, send)
 
-    def _fault(self, path: str, headers: Headers) -> HTTPException | None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if origin is not None and origin.lower().partition("://")[2] != host:
+    def _fault(self, path: str, headers: dict[bytes, bytes]) -> HTTPException | None:
+        host, origin = headers.get(b"host", b"").lower(), headers.get(b"origin")
+        if origin is not None and origin.lower().partition(b"://")[2] != host:
             return HTTPException(403, "a page of another origin may not call this server")
         if self._token is None:
-            name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+            name = host[1:].partition(b"]")[0] if host.startswith(b"[") else host.partition(b":")[0]
             # A site can point its own name at 127.0.0.1, and would then be of the same origin.
-            return None if _is_loopback(name) else HTTPException(403, "without a token, the Host must be localhost")
+            return None if _is_loopback(name.decode("latin-1")) else HTTPException(403, "the Host must be localhost")
         if path in ("/", "/health", "/inspector") or path.startswith("/inspector/"):
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and compare_digest(given.strip().encode(), self._token.encode()):
+        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer" and compare_digest(given.strip(), self._token.encode()):
             return None
         return HTTPException(401, "send the header 'Authorization: Bearer TOKEN'", {"www-authenticate": "Bearer"})
 

@@ -1,0 +1,44 @@
+"""The OpenAPI document, held against the server by schemathesis."""
+
+import asyncio
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from plait import Chain
+from plait.stores import MemoryStore
+from tests.serve.graphs import support
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+
+
+async def test_the_schema_has_the_graphs_types_and_only_what_is_offered(served):
+    document = (await (await served(support())).get("/openapi.json")).json()
+    assert set(document["paths"]) == {"/invoke", "/stream", "/health"}
+    assert document["components"]["schemas"]["Ticket"]["required"] == ["customer", "message", "amount"]
+
+
+async def test_an_output_of_an_unknown_class_is_any_value(served):
+    class Odd:
+        pass
+
+    async def make(text: str) -> Odd:
+        return Odd()
+
+    http = await served(Chain[str, Odd]().then(make).compile())
+    assert (await http.get("/openapi.json")).status_code == 200
+    assert (await http.post("/invoke", json={"input": ""})).json()["output"] == "<Odd>"
+
+
+async def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_schema(served, tmp_path):
+    if not (program := shutil.which("schemathesis", path=Path(sys.executable).parent)):
+        pytest.skip("pip install schemathesis")
+    http = await served(support(store=MemoryStore()), operator=True)
+    options = ["--checks", CHECKS, "--max-examples", "8", "--seed", "1", "--generation-database", "none"]
+    process = await asyncio.create_subprocess_exec(
+        program, "run", str(http.base_url.join("/openapi.json")), *options, stdout=-1, stderr=-2, cwd=tmp_path
+    )
+    report, _ = await process.communicate()
+    assert process.returncode == 0, report.decode()
