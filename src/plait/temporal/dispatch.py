@@ -1,0 +1,211 @@
+"""One call that a worker makes: queueing it in the store, waking its workflow, and ending as a local call would."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from time import time
+from typing import Any
+
+from plait import errors
+from plait.errors import DispatchError, Paused, PlaitError, RunCancelledError, RunTimeoutError, UsageError
+from plait.events import Event, Pause, Result
+from plait.graph.plan import Plan
+from plait.journal import records
+from plait.journal.codec import Classes, Values
+from plait.journal.journal import Journal
+from plait.journal.ledger import ledger
+from plait.journal.records import Stopped
+from plait.runtime import body, opening
+from plait.runtime.call import Call, Settings
+from plait.runtime.nesting import Outlet
+from plait.runtime.recording import restored
+from plait.runtime.runs import Runs
+from plait.runtime.scope import CURRENT, Run, Scope
+from plait.streams.feed import Flow
+from plait.temporal.following import Chunks, Events, Fleet, Follower
+from plait.temporal.packing import EVENTS, pack, rebuilt
+from plait.temporal.standing import Order, standing, standing_of
+from plait.temporal.workflow import Job
+
+WORKERS_OWN = ("deps", "callbacks")
+RELAYED = [name for name, cls in EVENTS.items() if cls not in (Pause, Result)]
+
+
+def refuse_workers_own(settings: Mapping[str, Any]) -> None:
+    for name in WORKERS_OWN:
+        if settings.get(name) is not None:
+            raise UsageError(f"{name}= cannot travel to a worker; bind it to the graph that the worker is given")
+
+
+def pack_options(scope: Scope, classes: Classes) -> bytes:
+    return pack([(tuple(where), dict(given)) for where, given in scope.options], classes) if scope.options else b""
+
+
+class Dispatch(Call):
+    """All that a local call would refuse is refused here, by the same code, before a worker hears of the run."""
+
+    relay: Events | None = None
+    job: Job | None = None
+    """Set once the run is in the store."""
+    outlasts_server = False
+
+    def __init__(
+        self, fleet: Fleet, plan: Plan, bound: Mapping[str, Any], given: Any, is_stream: bool, settings: Settings
+    ) -> None:
+        refuse_workers_own(settings)
+        super().__init__(plan, {k: v for k, v in bound.items() if k not in WORKERS_OWN}, given, is_stream, settings)
+        self.fleet, self.book, self.graph = fleet, ledger(bound["store"]), plan.name
+        self.order = Order(max_steps=settings.get("max_steps"))
+        self.classes = opening.classes_of(plan, bound.get("migrations", ()))
+
+    def caller(self) -> None:
+        """A remote call is a run of its own, also inside a node."""
+
+    async def run(self, outlet: Outlet | None = None) -> Any:
+        self.outlet, self.order.chunks, timeout = outlet, outlet is not None, self.settings.get("timeout")
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                await self.start()
+                return await self.follow()
+        except asyncio.CancelledError:
+            await self.withdraw()
+            raise
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        await self.withdraw()
+        raise self.visit.scope.error(RunTimeoutError, f"the top graph timed out after {timeout} s")
+
+    async def events(self, only: Any, outlet: Outlet) -> None:
+        wanted = [only] if isinstance(only, type) else only if isinstance(only, tuple | list | set) else [Event]
+        self.order.events = [name for name in RELAYED if any(each in wanted for each in EVENTS[name].__mro__)]
+        await super().events(only, outlet)
+
+    def open(self) -> None:
+        run_id = self.settings.get("run_id")
+        if self.resumes and run_id not in (None, self.given.run_id):
+            raise UsageError(f"{self.given!r} was given together with another run_id")
+        CURRENT.set(None)
+        self._open(Scope(Run(self.given.run_id if self.resumes else run_id)), None)
+        scope = self.visit.scope
+        scope.classes = self.classes
+        if self.sink is not None and scope.watch is not None:
+            self.visit.number = next(scope.run.numbers)
+            self.relay = Events(scope.watch, self.visit.number, scope.run.numbers)
+
+    async def start(self) -> str:
+        """Leave the run to the workers, and return its id."""
+        self.open()
+        run_id = self.visit.scope.run.id
+        self.order.options = self.order.options or pack_options(self.visit.scope, self.classes)
+        await self.fleet.connection.client()  # so that with no server nothing is stored
+        if await self._can_join() or await self._enqueue():
+            try:
+                await self.wake()
+            except DispatchError as error:
+                error.run_id = run_id
+                error.add_note(f"The run is stored, and Resume({run_id!r}) starts it.")
+                raise
+        return run_id
+
+    async def wake(self) -> None:
+        assert self.job is not None
+        await self.fleet.connection.wake(self.job, self.fleet.queue)
+
+    async def join(self) -> Any:
+        """Wait for a run that another call has started."""
+        self.open()
+        stood = await standing(self.book, self.given.run_id)
+        self._take_up(stood.nonce, stood.order)
+        return await self.follow()
+
+    async def follow(self) -> Any:
+        assert self.job is not None
+        follower = Follower(self.fleet, self.job, self.order, self.classes, outlasts_server=self.outlasts_server)
+        follower.events = self.relay
+        if self.outlet is None:
+            return await body.value_of(self.visit, await self._outcome(follower))
+        chunks = follower.chunks = Chunks(self.plan.output_type)
+        self.outlet(Flow(chunks.feed))
+        try:
+            output = await self._outcome(follower)
+            stored = output.chunks() if type(output) is Flow else [output]
+            if not await chunks.finish(stored, has_ended=follower.has_ended):
+                await self.diverged()
+        finally:
+            chunks.feed.end()
+
+    async def diverged(self) -> None:
+        run_id = self.visit.scope.run.id
+        raise self.visit.scope.error(
+            DispatchError,
+            f"run {run_id!r} lost its worker in mid-stream, and the next one's output began differently. The run has"
+            f" finished: discard what was streamed, and Resume({run_id!r}) gives the output",
+        )
+
+    async def withdraw(self) -> None:
+        """A call that is given up stops its run, and waits until that has let go of what it holds."""
+        if self.job is None:
+            return
+        runs = Runs(self.fleet.channel.store)
+        with suppress(PlaitError, TimeoutError):
+            async with asyncio.timeout(self.job.lease + 2):  # by then a dead owner has lost the run
+                while (await runs.info(self.job.run_id)).status in ("queued", "running"):
+                    with suppress(errors.RunBusyError):
+                        await runs.cancel(self.job.run_id)
+                    await asyncio.sleep(0.1)
+
+    async def _can_join(self) -> bool:
+        """A bare resume of a run that already waits for a worker must not take it away from its first caller."""
+        if not self.resumes or self.given.answers or self.given.states:
+            return False
+        stood = await standing(self.book, self.given.run_id)
+        if self.given.version not in (None, stood.info.version):
+            return False
+        if stood.info.owned or not (stood.order and stood.is_awaited and stood.order.serves(self.order)):
+            return False
+        self._take_up(stood.nonce, stood.order)
+        return True
+
+    async def _enqueue(self) -> bool:
+        """False if the run has already finished."""
+        if self.is_stream:
+            async with self.given as chunks:
+                self.given, self.is_stream = Flow.of([chunk async for chunk in chunks]), False
+        journal = await (opening.reopen if self.resumes else opening.begin)(self, self.book)
+        self._take_up(journal.nonce, self.order)
+        if () in journal.outputs:
+            self.order = Order()
+            return False
+        journal.add(self.order.noted(journal.notes), Stopped("queued", time()))
+        await journal.lease.release("queued", *journal.take())
+        return True
+
+    def _take_up(self, nonce: str, order: Order | None) -> None:
+        self.job = Job(self.graph, self.visit.scope.run.id, nonce, self.fleet.channel.store.lease)
+        self.order = order or self.order
+
+    async def _outcome(self, follower: Follower) -> Any:
+        """The output as it is stored, or else what the call raises."""
+        scope = self.visit.scope
+        while True:
+            await follower.wait()
+            if follower.error is not None:
+                raise follower.error
+            info, rows, values = await self.book.read(scope.run.id)
+            past = records.decode(rows, info.run_id)
+            if stopped := standing_of(info, past).stopped:
+                break
+            follower.has_ended = False  # somebody else has already resumed it
+        journal = scope.run.journal = Journal(Values(values), past)
+        if (output := journal.outputs.get(())) is not None:
+            return restored(output, self.visit, classes=self.classes)
+        if stopped.status == "paused":
+            raise Paused(info.run_id, journal.interrupts(self.classes.shown()))
+        if stopped.status == "cancelled" or (failure := stopped.failure) is None:
+            raise scope.error(RunCancelledError, f"run {info.run_id!r} was cancelled")
+        text = journal.values.plain(failure.message) or f"run {info.run_id!r} has failed"
+        names = [f"{errors.__name__}.{name}" for name in (failure.kind, PlaitError.__name__)]
+        raise rebuilt(names, text, (text,), {"path": failure.path, "run_id": info.run_id})

@@ -1,0 +1,217 @@
+"""The activity: one look at a run, which drives it if the store says that it has to be driven.
+
+The lease decides who owns a run, and Temporal only who should try. So an attempt that Temporal has given up may go on,
+and one that finds the run owned waits.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from functools import partial
+from time import time
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from plait.errors import (
+    CodecError,
+    DamagedStoreError,
+    DispatchError,
+    Paused,
+    ResumeError,
+    RunBusyError,
+    StoreError,
+    UnknownRunError,
+)
+from plait.journal import records
+from plait.journal.codec import Classes, Values
+from plait.journal.ledger import ledger
+from plait.journal.records import Failure, Stopped
+from plait.runtime.nesting import streamed
+from plait.runtime.resume import Resume
+from plait.runtime.runnable import Runnable
+from plait.runtime.runs import Runs
+from plait.runtime.sinks import Sink
+from plait.streams.feed import Flow
+from plait.streams.tasks import stop
+from plait.temporal.calls import HostedCall, PlacedCall
+from plait.temporal.catalog import Catalog
+from plait.temporal.channel import Sender
+from plait.temporal.following import Fleet
+from plait.temporal.packing import EVENTS, pack, pack_error, pack_events
+from plait.temporal.placing import Placer
+from plait.temporal.standing import Order, Standing, standing
+from plait.temporal.workflow import REFUSED, Job
+
+logger = logging.getLogger("plait")
+
+MAX_ATTEMPTS = 10
+"""How many workers a run may lose without finishing a step. It may be what kills them."""
+_MAX_REFUSALS = 60  # about ten minutes, in which a deployment may bring a worker that fits
+
+
+def refusal(job: Job, reason: object, *, is_final: bool = False) -> ApplicationError:
+    logger.warning("cannot take run %r: %s", job.run_id, reason)
+    is_final |= activity.info().attempt >= _MAX_REFUSALS
+    return ApplicationError(f"a worker has refused it, since {reason}", type=REFUSED, non_retryable=is_final)
+
+
+class Look:
+    call: HostedCall | None = None
+
+    def __init__(self, job: Job, app: Runnable[Any, Any], fleet: Fleet, catalog: Catalog, grace: float) -> None:
+        self.job, self.app, self.fleet, self.catalog, self.grace = job, app, fleet, catalog, grace
+        self.book = ledger(fleet.channel.store)
+        self.placer = Placer(fleet, catalog, app._plan(), app._bound, partial(self._hand_over, 0))
+
+    async def take(self) -> float | None:
+        """Returns the seconds until the next look, or None if only a caller can make the run go on."""
+        work = asyncio.create_task(self._attend())
+        minders = [asyncio.create_task(self._beat()), asyncio.create_task(self._drain())]
+        try:
+            while True:
+                try:
+                    return await asyncio.shield(work)
+                except asyncio.CancelledError:
+                    if work.cancelled() or not await self._goes_on():
+                        raise
+        finally:
+            if not work.done():
+                self._hand_over(0)
+                await asyncio.wait([work], timeout=self.job.lease)
+            await stop([work, *minders])
+
+    async def _goes_on(self) -> bool:
+        """Temporal cancels an activity for several reasons, and only one of them is that somebody wants it stopped."""
+        why = activity.cancellation_details()
+        if why and why.cancel_requested:
+            await Runs(self.fleet.channel.store).cancel(self.job.run_id)
+            if self.call is not None:
+                await self._lose_or_stop()
+        elif why and (why.timed_out or why.not_found) and self.call is not None:
+            with suppress(DispatchError):
+                return await self.fleet.connection.is_open(self.job)  # or else it has been terminated
+            return True
+        return False
+
+    async def _lose_or_stop(self) -> None:
+        while (await self.book.info(self.job.run_id)).owned:
+            await asyncio.sleep(0.05)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(self.job.lease / 5)
+            activity.heartbeat()
+
+    async def _drain(self) -> None:
+        """A run that is being read gets the time to finish, since its next attempt would stream from the start."""
+        await activity.wait_for_worker_shutdown()
+        end = time() + self.grace
+        if self.call is not None and self.call.order.streams:
+            await asyncio.sleep(self.grace)
+        while not self._hand_over(max(0, end - time())):
+            await asyncio.sleep(0.05)
+
+    def _hand_over(self, grace: float) -> bool:
+        """Leave the run queued at its next safe point. This goes to our own lease: the run may have a new owner."""
+        self.placer.is_leaving = True
+        visit = getattr(self.call, "visit", None)
+        hear = getattr(getattr(visit and visit.scope.run.journal, "lease", None), "on_signal", None)
+        if hear is not None:
+            hear(json.dumps({"requeue": True, "grace": grace}).encode())
+        return hear is not None
+
+    async def _attend(self) -> float | None:
+        while True:
+            stood = await self._standing()
+            if stood.stopped and (stood.deadline is None or stood.deadline > time()):
+                return None if stood.deadline is None else max(stood.deadline - time(), 0.05)
+            if self.placer.is_leaving:
+                return 0
+            if stood.info.owned:
+                await asyncio.sleep(0.25)
+                continue
+            try:
+                await (self._drive(stood) if stood.attempts < MAX_ATTEMPTS else self._give_up(stood))
+            except RunBusyError:
+                await asyncio.sleep(0.05)
+            except (ResumeError, DamagedStoreError) as error:
+                raise refusal(self.job, error) from None
+            finally:
+                self.call = None
+
+    async def _standing(self) -> Standing:
+        with suppress(UnknownRunError):
+            if (stood := await standing(self.book, self.job.run_id)).nonce == self.job.nonce:
+                return stood
+        reason = f"its store, {self.fleet.channel.store!r}, does not have it; callers and workers must share one store"
+        raise refusal(self.job, reason, is_final=True)
+
+    async def _drive(self, stood: Standing) -> None:
+        order = stood.order or Order()
+        if not stood.is_awaited:
+            order.chunks, order.events = False, []
+        # Any resume passes a gate, so this one must not find the run at a gate that another attempt has since reached.
+        resume = Resume(self.job.run_id, version=stood.info.version)
+        site, app = order.site, self.app
+        call = HostedCall(app, resume, order) if site is None else PlacedCall(app, resume, order, site, self.catalog)
+        self.call, call.host = call, self.placer
+        sender = Sender(self.fleet.channel, self.job.run_id, order.ticket, stood.info.version)
+        try:
+            await _relay(call, sender)
+        except Paused as pause:
+            if not pause.interrupts and self.placer.is_leaving:
+                return
+            if order.streams or not pause.interrupts:
+                await sender.send(("end", b"" if pause.interrupts else pack_error(Paused(pause.run_id, ()))))
+        except Exception as error:
+            if isinstance(error, StoreError) or not hasattr(call.visit.scope.run.journal, "lease"):
+                raise  # the run has not failed: it has not been taken, or its store has
+            await sender.send(("end", pack_error(error)))
+        else:
+            if order.streams:
+                await sender.send(("end", b""))
+        finally:
+            await sender.flush()
+
+    async def _give_up(self, stood: Standing) -> None:
+        text = f"run {self.job.run_id!r} has lost {MAX_ATTEMPTS} workers in one step; does it run out of memory?"
+        logger.error("%s", text)
+        values = Values((await self.book.read(self.job.run_id)).values)
+        stopped = Stopped("failed", time(), failure=Failure(DispatchError.__name__, values.save(text, Classes()), ()))
+        lease = await self.book.claim(stood.info)
+        await lease.release("failed", [records.encode([stopped])], values.take_new())
+
+
+async def _relay(call: HostedCall, sender: Sender) -> None:
+    """Make the call, and send the chunks and events that its order asks for."""
+
+    async def send_events(sink: Sink) -> None:
+        async def read(outlet: Any) -> None:
+            outlet(flow)
+
+        async for batch in streamed(read, batched=True):
+            await sender.send(("events", pack_events(batch, call.classes)))
+
+    events = None
+    if call.order.events:
+        call.sink = Sink(tuple(EVENTS[name] for name in call.order.events if name in EVENTS))
+        flow = Flow(call.sink.feed)
+        events = asyncio.create_task(send_events(call.sink))
+    try:
+        if not call.order.chunks:
+            await call.run()
+            return
+        async for batch in streamed(call.run, batched=True):
+            try:
+                await sender.send(("chunks", pack(batch, call.classes)))
+            except CodecError:
+                sender.is_broken = True  # the run itself fails of it, when it records its output
+    finally:
+        if events is not None and call.sink is not None:
+            call.sink.feed.end()
+            await events

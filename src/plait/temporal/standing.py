@@ -1,0 +1,107 @@
+"""How a stored run stands, and the order that its last caller left with it. Callers and workers read both alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from plait.errors import LeaseLostError, Path, StoreError
+from plait.journal import records
+from plait.journal.codec import Values
+from plait.journal.journal import Journal
+from plait.journal.ledger import Ledger
+from plait.journal.records import Noted, Question, Record, Resumed, Started, Stopped
+from plait.journal.store import RunInfo
+
+_NOTE = "plait.temporal"
+
+
+class Site(msgspec.Struct):
+    """Where placed work lies in its graph."""
+
+    run_id: str
+    path: Path
+    steps: list[tuple[str | None, str]]
+    """From the top down: the graph that the node before has called, unless it is that graph, and a node in it."""
+    function: str | None
+    """The name of a `map` function. Without one, the work is the last node's body."""
+    form: tuple[int, int]
+    streaming: bool
+    live: bool
+
+
+class Order(msgspec.Struct, omit_defaults=True):
+    """What a caller asks of the workers. It is committed with the queued run, so no worker can see an older one."""
+
+    ticket: str = msgspec.field(default_factory=lambda: os.urandom(16).hex())
+    """What the caller's messages are found under in the channel."""
+    chunks: bool = False
+    events: list[str] = []
+    """The types of event that are wanted."""
+    max_steps: int | None = None
+    options: bytes = b""
+    site: Site | None = None
+
+    @property
+    def streams(self) -> bool:
+        return self.chunks or bool(self.events)
+
+    def serves(self, other: Order) -> bool:
+        """Whether a caller with the other order loses nothing by following this one."""
+        is_plain = not other.max_steps and not other.options
+        return is_plain and self.chunks >= other.chunks and set(self.events) >= set(other.events)
+
+    def noted(self, notes: dict[str, str]) -> Noted:
+        return Noted({**notes, _NOTE: msgspec.json.encode(self).decode()})
+
+
+class Standing(NamedTuple):
+    info: RunInfo
+    nonce: str
+    stopped: Stopped | None
+    """How it has ended or paused. None while it has to be driven."""
+    questions: list[Question]
+    """Those at which it is paused."""
+    order: Order | None
+    is_awaited: bool
+    """Whether the run has not stopped since the order was given."""
+    attempts: int
+    """How often it has been taken up since it last got anywhere."""
+
+    @property
+    def deadline(self) -> float | None:
+        """When a paused run goes on by itself. Never while it waits at a gate, which any resume would pass."""
+        questions = self.questions
+        if (self.order and self.order.site) or any(question.kind != "dynamic" for question in questions):
+            return None
+        return min((question.deadline for question in questions if question.deadline is not None), default=None)
+
+
+async def standing(book: Ledger, run_id: str) -> Standing:
+    info, rows, _ = await book.read(run_id, values=False)
+    return standing_of(info, records.decode(rows, run_id))
+
+
+def standing_of(info: RunInfo, past: Sequence[Record]) -> Standing:
+    nonce, stopped, note, is_awaited, attempts = "", None, None, False, 0
+    for record in past:
+        match record:
+            case Started():
+                nonce = record.nonce
+            case Noted():
+                if record.notes.get(_NOTE, note) != note:
+                    note, is_awaited = record.notes[_NOTE], True
+            case Resumed():
+                stopped, attempts = None, attempts + 1
+            case Stopped(failure=failure) if failure and failure.kind in (StoreError.__name__, LeaseLostError.__name__):
+                pass  # the store's fault, so another attempt follows
+            case Stopped(status=status) if status != "queued":
+                stopped, is_awaited, attempts = record, False, 0
+            case _:
+                stopped, attempts = None, 0
+    order = None if note is None else msgspec.json.decode(note, type=Order)
+    questions = Journal(Values(), past).questions() if stopped and stopped.status == "paused" else []
+    return Standing(info, nonce, stopped, questions, order, is_awaited, attempts)

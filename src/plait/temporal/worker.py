@@ -1,0 +1,161 @@
+"""A worker: a process that takes runs, and placed work, from Temporal's task queues."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Self, TypedDict, Unpack
+
+from temporalio import activity, worker
+from temporalio.client import Client
+
+from plait.errors import PlaitError, ResumeError, StoreError
+from plait.runtime.runnable import Runnable
+from plait.runtime.runs import Runs
+from plait.streams.tasks import stop, wait_out
+from plait.temporal.catalog import Catalog, Target
+from plait.temporal.channel import Channel
+from plait.temporal.connection import DEFAULT_QUEUE, Connection
+from plait.temporal.driving import Look, refusal
+from plait.temporal.following import Fleet
+from plait.temporal.remote import check_settings
+from plait.temporal.workflow import DRIVE, Job, RunWorkflow
+
+logger = logging.getLogger("plait")
+
+_SWEEP_S = 30
+
+
+class Worker:
+    """Serves task queues for as long as its `async with` lasts, and then drains.
+
+    `targets` are the compiled graphs that callers may run, each with its store, `deps` and callbacks bound, and the
+    functions that a `ctx.map` places on a queue. Of each queue it has up to `concurrency` runs or pieces at once.
+    When it drains, runs go to other workers at their next safe point, or after `grace` seconds. A node whose placed
+    work has had no worker for `patience` seconds fails. `address` is as for `TemporalRunnable`.
+    """
+
+    def __init__(
+        self,
+        targets: Target | Iterable[Target],
+        address: str | Client | None = None,
+        *,
+        queues: str | Iterable[str] = DEFAULT_QUEUE,
+        concurrency: int = 100,
+        grace: float = 20,
+        patience: float = 60,
+    ) -> None:
+        self._queues = [queues] if isinstance(queues, str) else list(dict.fromkeys(queues))
+        check_settings(self._queues, concurrency=concurrency, grace=grace, patience=patience)
+        self._concurrency, self._grace, self._patience = concurrency, grace, patience
+        self._catalog = Catalog(targets if isinstance(targets, Iterable) else [targets])
+        self._connection = Connection(address)
+        stores = [store for each in self._catalog.targets.values() if (store := getattr(each, "store", None))]
+        self._channels = {store: Channel(store) for store in stores or [None]}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._has_leftovers = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        client = await self._connection.client()
+        await self._connection.has_workers(self._queues[0])  # a wrong namespace or key shows only in a request
+        for channel in self._channels.values():
+            await channel.sweep()
+        self._pollers = [self._poller(client, queue) for queue in self._queues]
+        self._tasks = [asyncio.create_task(poller.run()) for poller in self._pollers]
+        self._sweeper = asyncio.create_task(self._sweep())
+        logger.info("serving %s on %s", ", ".join(self._catalog.targets), ", ".join(self._queues))
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            running = [poller for poller, task in zip(self._pollers, self._tasks, strict=True) if not task.done()]
+            await wait_out([*self._tasks, *(asyncio.create_task(poller.shutdown()) for poller in running)])
+        finally:
+            await stop([self._sweeper])
+        for task in self._tasks:
+            task.result()
+
+    async def serve(self) -> None:
+        """Serve until SIGTERM or Ctrl-C, and drain. A second one ends the process at once."""
+        loop = asyncio.get_running_loop()
+        signalled = loop.create_future()
+
+        def hear(*_: object) -> None:
+            for number in before:
+                signal.signal(number, signal.SIG_DFL)
+            loop.call_soon_threadsafe(signalled.cancel)
+
+        before = {number: signal.signal(number, hear) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            async with self:
+                await asyncio.wait([signalled, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
+                logger.info("draining")
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _poller(self, client: Client, queue: str) -> worker.Worker:
+        lease = min(channel.store.lease for channel in self._channels.values())
+        return worker.Worker(
+            client,
+            task_queue=queue,
+            workflows=[RunWorkflow],
+            activities=[self._drive],
+            max_concurrent_activities=self._concurrency,
+            # A cached workflow's next task would wait ten seconds for this worker, were it to die.
+            max_cached_workflows=0,
+            # The SDK would hold heartbeats back for four fifths of their timeout, and cancellations come with them.
+            max_heartbeat_throttle_interval=timedelta(seconds=lease / 5),
+            graceful_shutdown_timeout=timedelta(seconds=self._grace + lease),
+            build_id="plait",  # or it reads and hashes every loaded module
+        )
+
+    @activity.defn(name=DRIVE)
+    async def _drive(self, job: Job) -> float | None:
+        try:
+            app = self._catalog.find(job.graph)
+        except ResumeError as error:
+            raise refusal(job, error) from None
+        if not isinstance(app, Runnable) or app.store is None:
+            raise refusal(job, f"its {job.graph!r} has no store")
+        fleet = Fleet(self._connection, self._channels[app.store], activity.info().task_queue, self._patience)
+        look = Look(job, app, fleet, self._catalog, self._grace)
+        try:
+            return await look.take()
+        finally:
+            if look.placer.has_placed:
+                self._has_leftovers.set()
+
+    async def _sweep(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_leftovers.wait(), _SWEEP_S)
+            self._has_leftovers.clear()
+            for channel in self._channels.values():
+                try:
+                    spent = await channel.sweep()
+                except StoreError as error:
+                    logger.warning("cannot delete what finished runs have left: %s", error)
+                    continue
+                for run_id in spent:
+                    with suppress(PlaitError):  # another worker sweeps too
+                        await Runs(channel.store).delete(run_id)
+            await asyncio.sleep(1)
+
+
+class WorkerOptions(TypedDict, total=False):
+    queues: str | Iterable[str]
+    concurrency: int
+    grace: float
+    patience: float
+
+
+def run_worker(
+    targets: Target | Iterable[Target], address: str | Client | None = None, **options: Unpack[WorkerOptions]
+) -> None:
+    """Be a `Worker` until SIGTERM or Ctrl-C, then drain and return."""
+    asyncio.run(Worker(targets, address, **options).serve())
