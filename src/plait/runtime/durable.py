@@ -10,11 +10,19 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import Paused, PlaitError, RunCancelledError, StoreError
 from plait.journal.journal import Journal
 from plait.journal.ledger import ledger
-from plait.journal.records import Failure, Noted, Stopped
+from plait.journal.records import Failure, Stopped
 from plait.journal.store import Status
 from plait.runtime import body, opening
 from plait.runtime.questions import pause_at
-from plait.runtime.recording import call_segment, declared_types, output_record, perform_once, restored, snapshot
+from plait.runtime.recording import (
+    call_segment,
+    declared_types,
+    output_record,
+    perform_once,
+    record_notes,
+    restored,
+    snapshot,
+)
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams.feed import Flow
 
@@ -57,7 +65,9 @@ async def submit(call: Call) -> None:
 async def drive_recorded(call: Call, caller: Visit) -> Any:
     """A call inside a node is recorded like a `once` call, under its name, input and occurrence."""
     visit, plan = call.visit, call.plan
-    visit.segment = call_segment(caller, "call", plan.name, None if call.is_stream else call.given)
+    # A retry asks a model again, since its reply may be why the attempt failed. Anything else is not done twice.
+    counter = (caller.base or caller) if plan.bare and plan.nodes[2].kind == "model" else caller
+    visit.segment = call_segment(counter, "call", plan.name, None if call.is_stream else call.given)
     visit.scope.classes = visit.scope.classes.extended(declared_types(plan))
     if plan.bare:  # its one node has the record
         return await call.drive()
@@ -94,8 +104,7 @@ async def _leave(call: Call, stopped: Stopped) -> None:
     run = call.visit.scope.run
     journal = run.journal
     assert journal is not None
-    if run.listeners and run.notes != journal.notes:
-        journal.add(Noted(dict(run.notes)))
+    record_notes(run, journal)
     journal.add(stopped)
     try:
         await journal.lease.release(stopped.status, *journal.take())
@@ -120,6 +129,7 @@ class _Owner:
         lease = self.journal.lease
         try:
             async with self.stop:
+                self.call.visit.scope.limits = (self.stop,)
                 lease.on_signal, lease.on_lost = self._hear, self._lose
                 try:
                     return await self.call.drive()

@@ -24,7 +24,7 @@ from plait.graph.forms import Form
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes, require_storable
 from plait.journal.journal import Journal
-from plait.journal.records import Output, Routed, Segment, StateCalled, StateSaved, prefixes
+from plait.journal.records import Noted, Output, Routed, Segment, StateCalled, StateSaved, prefixes
 from plait.journal.shape import annotations_of
 from plait.runtime.questions import journal_of, pause_at, save
 from plait.runtime.routing import route
@@ -35,6 +35,7 @@ from plait.streams.feed import Feed, Flow
 
 if TYPE_CHECKING:
     from plait.runtime.frame import Frame
+    from plait.runtime.scope import Run
 
 _annotations: WeakKeyDictionary[Plan, tuple[object, ...]] = WeakKeyDictionary()
 
@@ -56,6 +57,8 @@ class Recorder:
         """Choices that have taken effect and are not yet on record."""
         self.has_replayed = False
         self.is_live = False
+        if frame.visit.is_top:
+            record_notes(frame.scope.run, journal)
 
     def open_state(self, make: Callable[[], Any]) -> State:
         scope, ref = self.frame.scope, self.journal.states.get(self.base)
@@ -203,6 +206,11 @@ def snapshot(state: State, visit: Visit) -> list[StateSaved]:
     with state.lock:
         ref = save(visit, state.value, "the state", state.scope.classes)
     return [] if journal.states.get(state.address) == ref else [StateSaved(state.address, ref)]
+
+
+def record_notes(run: Run, journal: Journal) -> None:
+    if run.listeners and run.notes != journal.notes:
+        journal.add(Noted(dict(run.notes)))
 
 
 def record_state(state: State, visit: Visit) -> None:
