@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from plait.callbacks import Absent
 from plait.errors import ResumeError, show_path
 from plait.graph.forms import Form
 from plait.graph.plan import Plan, PlanNode
 from plait.journal.records import INPUT
 from plait.runtime import body, nesting
+from plait.runtime.attempts import Attempt, Diverted
 from plait.runtime.call import Call, Settings
 from plait.runtime.opening import classes_of
 from plait.runtime.questions import journal_of
@@ -107,11 +109,14 @@ class PlacedCall(HostedCall):
         return flow
 
     def _enter(self) -> Visit:
-        site, visit = self.site, self.visit
-        scope = visit.scope
+        site, scope, top = self.site, self.visit.scope, self.visit
+        if site.is_redacted:
+            top.form = self.form
+            top = Attempt(top, Diverted(top.context(Any), veil=lambda _: Absent.PRIVATE))
+        visit = top
         for plan, bound, node in self.steps:
-            kind = "node" if visit is self.visit or visit.node.graph is plan else "call"
-            if visit is not self.visit:
+            kind = "node" if visit is top or visit.node.graph is plan else "call"
+            if visit is not top:
                 scope = scope.inner(visit.path)
                 nesting.enter(scope, plan, visit.piece(None), bound)
                 scope.classes = scope.classes.extended(declared_types(plan))

@@ -26,7 +26,8 @@ logger = logging.getLogger("plait")
 PLACED = "plait:placed"
 """The graph name under which placed work is stored. Its id is 32 characters, a colon, and the id of its run."""
 
-Message = tuple[Literal["chunks", "events", "end"], bytes]
+Message = tuple[Literal["chunks", "events", "end", "requeued"], bytes]
+"""The end has the error, if there is one. A run that is requeued from outside goes on, and its caller leaves."""
 
 _KEPT_S = 600
 _BACKLOG = 1 << 20  # bytes that may wait to be written before the run is held back

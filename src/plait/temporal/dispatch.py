@@ -12,8 +12,7 @@ from plait import errors
 from plait.errors import DispatchError, Paused, PlaitError, RunCancelledError, RunTimeoutError, UsageError
 from plait.events import Event, Pause, Result
 from plait.graph.plan import Plan
-from plait.journal import records
-from plait.journal.codec import Classes, Values
+from plait.journal.codec import Classes
 from plait.journal.journal import Journal
 from plait.journal.ledger import ledger
 from plait.journal.records import Stopped
@@ -49,7 +48,8 @@ class Dispatch(Call):
     relay: Events | None = None
     job: Job | None = None
     """Set once the run is in the store."""
-    outlasts_server = False
+    since = 0
+    """The run's version when this call joined it."""
 
     def __init__(
         self, fleet: Fleet, plan: Plan, bound: Mapping[str, Any], given: Any, is_stream: bool, settings: Settings
@@ -118,12 +118,12 @@ class Dispatch(Call):
         """Wait for a run that another call has started."""
         self.open()
         stood = await standing(self.book, self.given.run_id)
-        self._take_up(stood.nonce, stood.order)
+        self._take_up(stood.nonce, stood.order, stood.info.version)
         return await self.follow()
 
     async def follow(self) -> Any:
         assert self.job is not None
-        follower = Follower(self.fleet, self.job, self.order, self.classes, outlasts_server=self.outlasts_server)
+        follower = Follower(self.fleet, self.job, self.order, self.classes, self.since)
         follower.events = self.relay
         if self.outlet is None:
             return await body.value_of(self.visit, await self._outcome(follower))
@@ -136,6 +136,11 @@ class Dispatch(Call):
                 await self.diverged()
         finally:
             chunks.feed.end()
+
+    async def neglected(self, reason: str) -> DispatchError:
+        run_id = self.visit.scope.run.id
+        remedy = f"The run is kept: Resume({run_id!r}) goes on with it, and runs.cancel gives it up"
+        return self.visit.scope.error(DispatchError, f"nobody drives run {run_id!r}: {reason}. {remedy}")
 
     async def diverged(self) -> None:
         run_id = self.visit.scope.run.id
@@ -166,7 +171,7 @@ class Dispatch(Call):
             return False
         if stood.info.owned or not (stood.order and stood.is_awaited and stood.order.serves(self.order)):
             return False
-        self._take_up(stood.nonce, stood.order)
+        self._take_up(stood.nonce, stood.order, stood.info.version)
         return True
 
     async def _enqueue(self) -> bool:
@@ -183,23 +188,24 @@ class Dispatch(Call):
         await journal.lease.release("queued", *journal.take())
         return True
 
-    def _take_up(self, nonce: str, order: Order | None) -> None:
+    def _take_up(self, nonce: str, order: Order | None, since: int = 0) -> None:
         self.job = Job(self.graph, self.visit.scope.run.id, nonce, self.fleet.channel.store.lease)
-        self.order = order or self.order
+        self.order, self.since = order or self.order, since
 
     async def _outcome(self, follower: Follower) -> Any:
         """The output as it is stored, or else what the call raises."""
         scope = self.visit.scope
         while True:
-            await follower.wait()
+            if reason := await follower.wait():
+                raise await self.neglected(reason)
             if follower.error is not None:
                 raise follower.error
-            info, rows, values = await self.book.read(scope.run.id)
-            past = records.decode(rows, info.run_id)
+            saved = await self.book.read(scope.run.id)
+            info, (past, values) = saved.info, await opening.digest(saved, lambda *read: read)
             if stopped := standing_of(info, past).stopped:
                 break
             follower.has_ended = False  # somebody else has already resumed it
-        journal = scope.run.journal = Journal(Values(values), past)
+        journal = scope.run.journal = Journal(values, past)
         if (output := journal.outputs.get(())) is not None:
             return restored(output, self.visit, classes=self.classes)
         if stopped.status == "paused":

@@ -19,10 +19,9 @@ from temporalio.exceptions import ApplicationError
 
 from plait.errors import (
     CodecError,
-    DamagedStoreError,
     DispatchError,
+    LeaseLostError,
     Paused,
-    ResumeError,
     RunBusyError,
     StoreError,
     UnknownRunError,
@@ -56,7 +55,8 @@ _MAX_REFUSALS = 60  # about ten minutes, in which a deployment may bring a worke
 
 def refusal(job: Job, reason: object, *, is_final: bool = False) -> ApplicationError:
     logger.warning("cannot take run %r: %s", job.run_id, reason)
-    is_final |= activity.info().attempt >= _MAX_REFUSALS
+    is_passing = type(reason) in (StoreError, LeaseLostError)
+    is_final |= not is_passing and activity.info().attempt >= _MAX_REFUSALS
     return ApplicationError(f"a worker has refused it, since {reason}", type=REFUSED, non_retryable=is_final)
 
 
@@ -90,17 +90,13 @@ class Look:
         why = activity.cancellation_details()
         if why and why.cancel_requested:
             await Runs(self.fleet.channel.store).cancel(self.job.run_id)
-            if self.call is not None:
-                await self._lose_or_stop()
+            while (await self.book.info(self.job.run_id)).owned:
+                await asyncio.sleep(0.05)
         elif why and (why.timed_out or why.not_found) and self.call is not None:
             with suppress(DispatchError):
                 return await self.fleet.connection.is_open(self.job)  # or else it has been terminated
             return True
         return False
-
-    async def _lose_or_stop(self) -> None:
-        while (await self.book.info(self.job.run_id)).owned:
-            await asyncio.sleep(0.05)
 
     async def _beat(self) -> None:
         while True:
@@ -139,8 +135,6 @@ class Look:
                 await (self._drive(stood) if stood.attempts < MAX_ATTEMPTS else self._give_up(stood))
             except RunBusyError:
                 await asyncio.sleep(0.05)
-            except (ResumeError, DamagedStoreError) as error:
-                raise refusal(self.job, error) from None
             finally:
                 self.call = None
 
@@ -164,10 +158,10 @@ class Look:
         try:
             await _relay(call, sender)
         except Paused as pause:
-            if not pause.interrupts and self.placer.is_leaving:
-                return
-            if order.streams or not pause.interrupts:
-                await sender.send(("end", b"" if pause.interrupts else pack_error(Paused(pause.run_id, ()))))
+            if not pause.interrupts and not self.placer.is_leaving:
+                await sender.send(("requeued", b""))
+            elif pause.interrupts and order.streams:
+                await sender.send(("end", b""))
         except Exception as error:
             if isinstance(error, StoreError) or not hasattr(call.visit.scope.run.journal, "lease"):
                 raise  # the run has not failed: it has not been taken, or its store has

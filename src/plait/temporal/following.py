@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from plait.errors import ConcatError, DispatchError
+from plait.errors import ConcatError, DispatchError, Paused, StoreError
 from plait.events import Chunk, Discarded, Event, NodeEnd, NodeError
 from plait.journal.codec import Classes
 from plait.journal.ledger import ledger
+from plait.journal.records import Stopped
 from plait.runtime.watch import Watch
 from plait.streams import concat
 from plait.streams.feed import Feed
+from plait.streams.tasks import stop
 from plait.temporal.channel import Batch, Channel
 from plait.temporal.connection import Connection, Trouble
 from plait.temporal.packing import unpack, unpack_error, unpack_events
-from plait.temporal.standing import Order, Standing, standing
+from plait.temporal.standing import Order, standing
 from plait.temporal.workflow import Job
 
 _LAST_WORD_S = 3  # a worker sends its last message after the run has stopped, and may die in between
@@ -105,6 +107,8 @@ class Events:
 
 
 class Follower:
+    """`since` is the run's version when its caller joined it."""
+
     chunks: Chunks | None = None
     events: Events | None = None
     has_ended = False
@@ -112,43 +116,52 @@ class Follower:
     error: BaseException | None = None
     """What the call on the worker has raised."""
 
-    def __init__(self, fleet: Fleet, job: Job, order: Order, classes: Classes, *, outlasts_server: bool) -> None:
+    def __init__(self, fleet: Fleet, job: Job, order: Order, classes: Classes, since: int) -> None:
         self.fleet, self.job, self.order, self.classes = fleet, job, order, classes
-        self._outlasts_server = outlasts_server
-        self._last = Batch(0, 0, [])
+        self._since, self._last = since, Batch(0, 0, [])
+        self._is_placed = order.site is not None
+        """Then a run waits for it, which is safe while a server is away, and must not fail of that."""
 
-    async def wait(self) -> None:
-        """Return when the run has stopped, and all its messages have been passed on."""
-        lookout = asyncio.create_task(self._look_out())
+    async def wait(self) -> str | None:
+        """Wait until the run has stopped and all its messages are passed on. Or else return why nobody drives it."""
+        tasks = [asyncio.create_task(self._persist(work)) for work in (self._poll, self._look_out)]
         try:
-            stood = await self._poll(lookout)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
         finally:
-            lookout.cancel()
-            await asyncio.gather(lookout, return_exceptions=True)
-        stopped = stood and stood.stopped
-        if stopped and (stopped.failure or (self.order.streams and stopped.status != "cancelled")):
-            heard = monotonic()
-            while not self.has_ended and monotonic() - heard < _LAST_WORD_S:
-                heard = monotonic() if await self._read() else await asyncio.sleep(0.005, heard)
+            await stop(tasks)
 
-    async def _poll(self, lookout: asyncio.Task[None]) -> Standing | None:
-        heard, version = monotonic(), None
-        while True:
-            if self.order.streams and await self._read():
+    async def _persist(self, work: Callable[[], Awaitable[str | None]]) -> str | None:
+        while self._is_placed:
+            with suppress(StoreError):
+                return await work()
+            await asyncio.sleep(1)
+        return await work()
+
+    async def _poll(self) -> None:
+        heard, version, streams = monotonic(), None, self.order.streams
+        while not self.has_ended:
+            if streams and await self._read():
                 heard = monotonic()
-                if self.has_ended:
-                    return None
                 continue
             info = await self.fleet.channel.info(self.job.run_id)
-            if info.status != "running" and info.version != version:
-                stood, version = await standing(ledger(self.fleet.channel.store), info.run_id), info.version
-                if stood.stopped:
-                    return stood
-            elif monotonic() - heard > 1 and not self.order.streams and await self._read():
-                return None  # it has been queued again from outside
-            if lookout.done():
-                lookout.result()
-            await asyncio.sleep(min(0.005 + (monotonic() - heard) / 20, 0.05 if self.order.streams else 0.25))
+            if info.version != version and info.status not in ("queued", "running"):
+                if stopped := (await standing(ledger(self.fleet.channel.store), info.run_id)).stopped:
+                    return await self._hear_out(stopped)
+            elif version not in (None, info.version) and not streams and not self._is_placed:
+                await self._read()  # it may have been requeued
+            version = info.version
+            await asyncio.sleep(min(0.005 + (monotonic() - heard) / 20, 0.05 if streams else 0.25))
+        return None
+
+    async def _hear_out(self, stopped: Stopped) -> None:
+        if stopped.failure or (self.order.streams and stopped.status != "cancelled"):
+            heard = monotonic()
+            while not self.has_ended and monotonic() - heard < _LAST_WORD_S:
+                if await self._read():
+                    heard = monotonic()
+                else:
+                    await asyncio.sleep(0.01)
 
     async def _read(self) -> bool:
         batches = await self.fleet.channel.read(self.order.ticket, self._last)
@@ -162,29 +175,27 @@ class Follower:
             for kind, data in batch.messages:
                 if kind == "end":
                     self.has_ended, self.error = True, unpack_error(data) if data else None
+                elif kind == "requeued" and batch.attempt >= self._since and not self._is_placed:
+                    self.has_ended, self.error = True, Paused(self.job.run_id, ())
                 elif kind == "chunks" and self.chunks:
                     await self.chunks.take(unpack(data, self.classes))
                 elif kind == "events" and self.events:
                     await self.events.take(unpack_events(data, self.classes))
         return bool(batches)
 
-    async def _look_out(self) -> None:
-        """Raise once the run has had no worker for a while, for a reason that was there at two looks in a row."""
-        patience, run_id = self.fleet.patience, self.job.run_id
-        driven, pause, before = monotonic(), 0.5, None
+    async def _look_out(self) -> str:
+        """Return once the run has had no worker for a while, for a reason that was there at two looks in a row."""
+        patience, driven, pause, before = self.fleet.patience, monotonic(), 0.5, None
         while True:
             await asyncio.sleep(pause := min(2 * pause, patience / 2))
-            info = await self.fleet.channel.info(run_id)
-            trouble = None if info.owned else await self._trouble()
-            driven = monotonic() if info.owned else driven
+            info = await self.fleet.channel.info(self.job.run_id)
+            if info.owned or info.status not in ("queued", "running"):
+                driven, before = monotonic(), None
+                continue
+            try:
+                trouble = await self.fleet.connection.trouble(self.job)
+            except DispatchError as error:
+                trouble = None if self._is_placed else Trouble(str(error))
             if trouble and (trouble.is_final or (before and monotonic() - driven >= patience)):
-                error = DispatchError(f"nobody drives the run: {trouble.reason}. Run {run_id!r} is kept as it is")
-                error.run_id = run_id
-                raise error
+                return trouble.reason
             before = trouble
-
-    async def _trouble(self) -> Trouble | None:
-        try:
-            return await self.fleet.connection.trouble(self.job)
-        except DispatchError as error:
-            return None if self._outlasts_server else Trouble(str(error))

@@ -7,11 +7,12 @@ next finds it again. Its questions are asked as the outer run's, and its answers
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, NoReturn
 
 import msgspec
@@ -23,6 +24,7 @@ from plait.journal.codec import Classes, Ref
 from plait.journal.journal import Journal
 from plait.journal.records import Address, Question
 from plait.runtime import body, nesting
+from plait.runtime.attempts import Attempt
 from plait.runtime.call import Settings
 from plait.runtime.questions import journal_of, save
 from plait.runtime.recording import classes_for
@@ -71,36 +73,28 @@ class Placer:
             return await piece.run(outlet)
         except Paused:
             _ask(visit, journal_of(piece.visit), classes)
-        except DispatchError as error:
-            if error.run_id == run_id:
-                await piece.withdraw()
-                error.args = (f"{str(error).removesuffix(f'. Run {run_id!r} is kept as it is')}",)
-            raise
 
     def _site(self, visit: Visit, form: Form) -> Site:
         forms = {id(each): (i, j) for i, row in enumerate(visit.node.table) for j, each in enumerate(row)}
         function, steps = None, self._steps(visit)
         if id(form) not in forms and (function := self.catalog.name_of(form.fn)) is None:
-            name = getattr(getattr(form.fn, "__self__", form.fn), "__name__", "it")
+            name = getattr(form.fn, "__qualname__", repr(form.fn))
             raise UsageError(f"to place a map on a queue, give its function to the workers too, and {name!r} was not")
         if function is None and len(steps) <= visit.scope.depth:
             raise UsageError(
                 f"{show_path(visit.path)} is placed on a queue, in a graph that a node calls; give that graph to the"
                 " workers too"
             )
-        scope = visit.scope
-        return Site(scope.run.id, visit.path, steps, function, forms.get(id(form), (0, 0)), scope.streaming, scope.live)
+        scope, is_redacted = visit.scope, any(isinstance(each, Attempt) and each.veils for each in _ancestry(visit))
+        index = forms.get(id(form), (0, 0))
+        return Site(scope.run.id, visit.path, steps, function, index, scope.streaming, scope.live, is_redacted)
 
     def _steps(self, visit: Visit) -> list[tuple[str | None, str]]:
         """The way from the top graph to the visit's node, for as far as another worker can follow it."""
-        chain = [visit]
-        while (parent := visit.parent) is not None:
-            if parent.scope is not visit.scope:
-                chain.append(parent)
-            visit = parent
+        innermost = [next(visits) for _, visits in groupby(_ancestry(visit), lambda each: each.scope)]
         steps: list[tuple[str | None, str]] = []
         nested: Plan | None = self.plan
-        for each in reversed(chain):
+        for each in reversed(innermost):
             plan = each.scope.plan
             called = None if plan is nested else self.catalog.name_of(plan)
             if (plan is not nested and called is None) or each.node.name not in plan.named:
@@ -111,8 +105,6 @@ class Placer:
 
 
 class _Piece(Dispatch):
-    outlasts_server = True
-
     def __init__(self, placer: Placer, holder: Visit, queue: str, packed: bytes, run_id: str) -> None:
         fleet = replace(placer.fleet, queue=queue)
         super().__init__(fleet, _as_placed(placer.plan), placer.bound, packed, False, Settings(run_id=run_id))
@@ -137,7 +129,7 @@ class _Piece(Dispatch):
         if stood.stopped and answers is not None:
             return await super().start()
         self.open()
-        self._take_up(stood.nonce, stood.order if stood.is_awaited else Order())
+        self._take_up(stood.nonce, stood.order if stood.is_awaited else Order(site=self.order.site))
         if not stood.stopped:
             await self.wake()  # whoever stored it may have died before it could
         return self.run_id
@@ -148,6 +140,10 @@ class _Piece(Dispatch):
             with suppress(DispatchError):
                 return await super().wake()
             await asyncio.sleep(1)
+
+    async def neglected(self, reason: str) -> DispatchError:
+        await self.withdraw()
+        return DispatchError(f"nobody takes the work that is placed on {self.fleet.queue!r}: {reason}")
 
     async def diverged(self) -> None:
         """What has read the lost chunks starts again, as after a crash, and then finds the whole output stored."""
@@ -171,6 +167,12 @@ def _as_placed(plan: Plan) -> Plan:
     placed = copy(plan)
     placed.name, placed.expects = PLACED, None
     return placed
+
+
+def _ancestry(visit: Visit | None) -> Iterator[Visit]:
+    while visit is not None:
+        yield visit
+        visit = visit.parent
 
 
 def _address(visit: Visit, question: Question) -> Address:

@@ -31,6 +31,8 @@ class Site(msgspec.Struct):
     form: tuple[int, int]
     streaming: bool
     live: bool
+    is_redacted: bool
+    """The redaction itself stays with the run, so nothing inside the work may be shown."""
 
 
 class Order(msgspec.Struct, omit_defaults=True):

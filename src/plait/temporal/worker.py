@@ -13,7 +13,7 @@ from typing import Self, TypedDict, Unpack
 from temporalio import activity, worker
 from temporalio.client import Client
 
-from plait.errors import PlaitError, ResumeError, StoreError
+from plait.errors import PlaitError, StoreError
 from plait.runtime.runnable import Runnable
 from plait.runtime.runs import Runs
 from plait.streams.tasks import stop, wait_out
@@ -118,17 +118,16 @@ class Worker:
     async def _drive(self, job: Job) -> float | None:
         try:
             app = self._catalog.find(job.graph)
-        except ResumeError as error:
+            if not isinstance(app, Runnable) or app.store is None:
+                raise UsageError(f"its {job.graph!r} has no store")
+            fleet = Fleet(self._connection, self._channels[app.store], activity.info().task_queue, self._patience)
+            look = Look(job, app, fleet, self._catalog, self._grace)
+            seconds = await look.take()
+        except PlaitError as error:  # a run's own errors do not get here
             raise refusal(job, error) from None
-        if not isinstance(app, Runnable) or app.store is None:
-            raise refusal(job, f"its {job.graph!r} has no store")
-        fleet = Fleet(self._connection, self._channels[app.store], activity.info().task_queue, self._patience)
-        look = Look(job, app, fleet, self._catalog, self._grace)
-        try:
-            return await look.take()
-        finally:
-            if look.placer.has_placed:
-                self._has_leftovers.set()
+        if look.placer.has_placed:
+            self._has_leftovers.set()
+        return seconds
 
     async def _sweep(self) -> None:
         while True:
