@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from enum import Enum
-from pathlib import PurePath
 from typing import Any, ClassVar
 
 from plait.callbacks import Absent
@@ -137,7 +137,7 @@ def jsonable(value: Any) -> Any:
     try:
         return json.loads(json.dumps(to_builtins(value, str_keys=True, enc_hook=_simpler)), parse_constant=str)
     except Exception:  # such as a cycle, a tuple as a key, or a serializer that raises
-        return f"<{type(value).__name__}>"
+        return _type_name(value)
 
 
 def _simpler(value: Any) -> Any:
@@ -145,12 +145,20 @@ def _simpler(value: Any) -> Any:
     match value:
         case BaseException():
             return {"type": type(value).__name__, "message": str(value)}
-        case PurePath():
-            return str(value)
         case str():
             return str.__str__(value)
         case Mapping():
             return dict(value)
+        case deque():
+            return list(value)
     if hasattr(type(value), "model_dump"):
-        return value.model_dump()
+        return value.model_dump(by_alias=True)
+    if isinstance(value, Iterable):
+        return _type_name(value)
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, fallback=_type_name)
+
+
+def _type_name(value: object) -> str:
     return f"<{type(value).__name__}>"

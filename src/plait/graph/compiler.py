@@ -10,6 +10,7 @@ from plait.annotations import Fit, is_dict_like, show_type
 from plait.errors import suggest
 from plait.graph import inputs
 from plait.graph.definition import END, START, BranchSpec, Definition, EdgeSpec, Line, NodeSpec, show_name
+from plait.graph.forms import Form
 from plait.graph.nodes import NodeCompiler, state_type
 from plait.graph.plan import MAX_DEPTH, Branch, Plan, PlanNode, Wire
 from plait.graph.problems import Problems, expectation
@@ -250,9 +251,14 @@ class _Compiler:
             has_features = node.pre or node.post or spec.update or spec.inline or spec.live
             if form and form.is_simple and node.direct and not has_features:
                 node.simple, node.threaded = form.fn, not form.native
+            elif node.direct and not spec.update and (form := node.table[False][False]).native and form.is_plain:
+                hooks = [hook for hook in (node.pre, node.post) if hook]
+                if spec.body is not None and not node.graph and all(map(_is_plain_def, hooks)):
+                    node.brisk = form
             if len(node.branches) == 1:
                 condition, expects, _ = node.branches[0]
                 node.chooses_at_once = condition.is_simple and not condition.native and not expects
+                node.chooses_in_context = _is_plain_def(condition) and condition.wants_context and not expects
         for index, following in schedule.straight.items():
             if self.nodes[following].simple and not self.nodes[index].branches:
                 self.nodes[index].next = self.nodes[following]
@@ -263,6 +269,10 @@ class _Compiler:
 
     def _problem(self, message: str, remedy: str) -> None:
         self.problems.add("", message, remedy, self.definition.line)
+
+
+def _is_plain_def(form: Form) -> bool:
+    return form.style == "function" and form.is_plain
 
 
 def literals(annotation: Any) -> Iterator[Any]:

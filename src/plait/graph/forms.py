@@ -78,6 +78,11 @@ class Form:
             return fn
         if self.positional and not signature.context:
             return lambda value, _: fn(value)
+        if hook and len(signature.parameters) == 2 and all(each.positional for each in signature.parameters):
+            if not signature.context:
+                return lambda pair, _: fn(*pair)
+            if signature.context_position == 2:
+                return lambda pair, context: fn(*pair, context)
         names = [each.name for each in signature.parameters]
         leading = [each.name for each in signature.parameters if not each.keyword]
         if signature.context and not signature.context.keyword:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
-from typing import Any, NotRequired, TypedDict, cast, get_args
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NotRequired, TypedDict, cast, get_args, get_origin
 
 from plait.annotations import (
     FieldError,
@@ -200,12 +200,15 @@ class Input:
     def _by_name(self, actual: Any, edge: EdgeSpec, wanted: dict[str, Any]) -> Expectation | None:
         """A value whose fields are each checked against the type that is wanted under its name."""
         checks, found = {}, False
+        has_any_keys = get_origin(actual) in (dict, Mapping)
         for name, expected in wanted.items():
             try:
                 given = field_type(actual, (name,))
             except FieldError:
                 continue
             found = True
+            if has_any_keys and (self.parts > 1 or name not in (required_fields(self.node.input_type) or ())):
+                given = Any  # it need not have this key at all
             self.filled.add(name)
             if expects := self._expect(given, expected, edge, f"{edge} does not fit the field {name!r}"):
                 checks[name] = expects.value

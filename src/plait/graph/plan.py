@@ -71,12 +71,16 @@ class PlanNode:
     """Its function, if running the node is nothing but calling that with a value."""
     threaded = False
     """Whether `simple` is a `def`, which runs in a thread."""
+    brisk: Form | None = None
+    """Its `async def` of a value, if it is not simple, but uses no more than a context and `def` hooks."""
     next: PlanNode | None = None
     """The simple node that alone gets this one's output, and needs nothing else."""
     mapped: Form | None = None
     """The form of the method of its own that it last gave to `ctx.map`."""
     chooses_at_once = False
     """Whether its branches are one condition, a `def` of the value alone."""
+    chooses_in_context = False
+    """The same for a `def` of the value and the context."""
 
     def __init__(self, index: int, spec: NodeSpec, table: Table) -> None:
         self.index = index

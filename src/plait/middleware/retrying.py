@@ -67,7 +67,7 @@ class _Retry(Policy):
 
     def __init__(self, name: str, on: Errors, reject: Reject | None, backoff: _Backoff) -> None:
         super().__init__(name, on, reject)
-        self.backoff = backoff
+        self.backoff, self.idle = backoff, reject is None
 
     def __call__(self, next: Endpoint) -> Any:
         return lambda value, ctx: _Retries(self, next, ctx).run(value)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.graph.forms import Form, Table
-from plait.runtime import body, nesting, threads
+from plait.runtime import body, performing, threads
 from plait.runtime.context import Context
 from plait.runtime.endpoints import Reply
 from plait.runtime.scope import CURRENT
@@ -91,7 +91,7 @@ class Attempt(Visit):
         return self.base.address if self.segment is None else (*self.base.address, self.segment)
 
     def start(self, value: Any) -> body.Started:
-        return nesting.start(self, value) if self.form.style == "graph" else body.start(self, self.form, value)
+        return body.start(self, self.form, value) if self.stand_in else performing.start_node(self, value)
 
     async def prepare(self, visit: Visit, value: Any) -> Any:
         """Return the input in the shape that the form takes. A stream is closed when this attempt ends."""
@@ -121,6 +121,9 @@ async def _plain(visit: Visit, ctx: Context[Any, Any], value: Any) -> Any:
     """Every turn of an agent comes through here, so what is seldom needed is skipped with a test."""
     if visit.paused:
         raise PauseSignal
+    if visit.failure is not None and not visit.attempts:  # one that was made while the middleware was idle
+        visit.attempts = 1
+        raise visit.failure
     own, outside = Attempt(visit, ctx), CURRENT.get()
     visit.attempts += 1
     CURRENT.set(own)

@@ -10,7 +10,7 @@ from plait.annotations import checker
 from plait.errors import Path
 from plait.runtime import pieces
 from plait.runtime.portal import wait_in_run
-from plait.runtime.scope import current_visit
+from plait.runtime.scope import CURRENT, current_visit
 from plait.runtime.state import find_state
 from plait.runtime.visit import PauseSignal, Visit
 
@@ -61,6 +61,11 @@ class Context(Generic[State, Deps]):
         return self._visit.scope.run.id
 
     @property
+    def is_stored(self) -> bool:
+        """Whether the run has a store."""
+        return self._visit.scope.run.journal is not None
+
+    @property
     def path(self) -> Path:
         """The names of the nodes from the top graph down to this one."""
         return self._visit.path
@@ -104,7 +109,9 @@ class Context(Generic[State, Deps]):
 
     def state(self, fn: Callable[[State], T]) -> T:
         """Call `fn(state)` under the state's lock, and return its result. With a store, a change is applied once."""
-        visit = self._here()
+        visit = self._visit
+        if visit.closed or CURRENT.get() is not visit:
+            visit = self._here()
         return find_state(visit, self._state_type).call(fn, visit)  # type: ignore[no-any-return]
 
     def states(self, fn: Callable[[State], T]) -> list[T]:
@@ -176,8 +183,8 @@ class Context(Generic[State, Deps]):
     ) -> list[Any]:
         """Run `fn` on every item, at most `limit` at a time, and return the results in order.
 
-        Each item is recorded, and may pause, on its own. One that fails cancels the others. On Temporal, `queue` spreads
-        the items over the workers of that task queue, which must have been given `fn`.
+        Each item is recorded, and may pause, on its own. One that fails cancels the others. On Temporal, `queue`
+        spreads the items over the workers of that task queue, which must have been given `fn`.
         """
         return await pieces.FanOut(self._here(), fn, list(items), limit, queue).run()
 

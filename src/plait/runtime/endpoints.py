@@ -75,7 +75,8 @@ Middleware = Callable[[Endpoint], Callable[[Any, Context[Any, Any]], Any]]
 """Wraps an endpoint in a like function: a coroutine, an async generator, or one that returns a `Reply`.
 
 One that passes every chunk on at once and unchanged may say so, with an attribute `transparent = True`. Then the chunks
-of a retry inside it are shown in `events()` as they come.
+of a retry inside it are shown in `events()` as they come. One that has nothing to do when a node returns a whole value
+at its first attempt may say `idle = True`. It may then be entered only once that attempt has failed.
 """
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from plait.annotations import FieldError, Fit, is_dict_like, show_type
-from plait.errors import GraphRunError, MappingError, MergeError
+from plait.errors import GraphRunError, MappingError, MergeError, StreamClosedError
 from plait.graph.definition import FieldPath, show_name
 from plait.graph.forms import spread
 from plait.graph.plan import Expectation, Wire
@@ -16,7 +16,7 @@ from plait.runtime import body
 from plait.runtime.visit import Visit
 from plait.schedule import Arrivals
 from plait.streams import merge
-from plait.streams.feed import Feed, Flow
+from plait.streams.feed import Cursor, Feed, Flow
 from plait.streams.stream import pour
 
 Work = Callable[[Visit], Coroutine[Any, Any, None]]
@@ -56,7 +56,7 @@ async def assemble(visit: Visit, arrivals: Arrivals, spawn: Spawn) -> Any:
             parts.wholes.append((link, await body.value_of(visit, output) if type(output) is Flow else output))
         elif wire.data and wire.into and _is_stream_parameter(visit, wire.into):
             plain = wire._replace(into=None)
-            flow = _relay(visit, spawn, [output], partial(_pour, partial(_converted, wire=plain, source=output)))
+            flow = _relay(visit, spawn, [output], partial(_converted, wire=plain, source=output))
             parts.add(link, wire.into, visit.read(flow, hold=False))
         elif wire.data:
             parts.add(link, wire.into, await _convert(visit, wire, output))
@@ -76,16 +76,16 @@ def open_stream(visit: Visit, arrivals: Arrivals, spawn: Spawn) -> Flow[Any]:
     outputs = [output for _, output in sent]
     if alone and not wires[sent[0][0]].into:
         return _relay(
-            visit, spawn, outputs, partial(_pour, partial(_converted, wire=wires[sent[0][0]], source=outputs[0]))
+            visit, spawn, outputs, partial(_converted, wire=wires[sent[0][0]], source=outputs[0])
         )
     streams = any(type(output) is Flow for output in outputs)
     if streams and not node.merge and is_dict_like(node.input_type) is not Fit.NO:
-        return _relay(visit, spawn, outputs, partial(_pour, partial(_merged, arrivals=sent)))
+        return _relay(visit, spawn, outputs, partial(_merged, arrivals=sent))
 
     async def boxed(relay: Visit) -> AsyncIterator[Any]:
         yield await assemble(relay, sent, spawn)
 
-    return _relay(visit, spawn, outputs, partial(_pour, boxed))
+    return _relay(visit, spawn, outputs, boxed)
 
 
 def check_merge(visit: Visit, arrivals: Arrivals) -> None:
@@ -197,7 +197,7 @@ def _blaming(visit: Visit, kind: type[GraphRunError], what: object) -> Iterator[
     except FieldError as error:
         raise visit.scope.error(kind, f"in {what}, {error.message}: {error.remedy}") from None
     except Exception as error:
-        if visit.scope.run.owns(error):
+        if visit.scope.run.owns(error) or visit.closed:
             raise
         raise visit.scope.error(kind, f"{what} raised {type(error).__name__}: {error}") from error
 
@@ -296,20 +296,42 @@ def _nested(path: FieldPath, value: Any) -> Any:
     return value
 
 
-def _relay(visit: Visit, spawn: Spawn, sources: Iterable[Any], work: Work) -> Flow[Any]:
-    """A stream that a job of its own fills, to the end, whether or not it is read."""
-    relay = Visit(visit.scope, visit.node, visit.parent)
-    relay.feed = Feed(visit.node.input_type)
+class Intake(Feed[Any]):
+    """A graph's input stream. Unlike a node's, it need not be read to its end."""
+
+    __slots__ = ()
+
+
+class _Relay(Visit):
+    """A job that fills a stream for a node. It goes on to the end, and finds any error, whether or not that is read."""
+
+    feed: Feed[Any]
+    make: Callable[[Visit], AsyncIterator[Any]]
+
+    async def run(self) -> None:
+        chunks = self.make(self)
+        del self.make  # which holds the sources from their start
+        try:
+            if not self.closed:
+                await pour(chunks, self.feed)
+        except StreamClosedError:
+            if not self.closed:
+                raise
+        finally:
+            await self.end()
+
+    async def aclose(self) -> None:
+        self.closed = True
+        for cursor in self.owned or ():
+            if isinstance(cursor, Cursor):
+                cursor.close()
+
+
+def _relay(visit: Visit, spawn: Spawn, sources: Iterable[Any], make: Callable[[Visit], AsyncIterator[Any]]) -> Flow[Any]:
+    relay = _Relay(visit.scope, visit.node, visit.parent)
+    relay.feed, relay.make = Feed(visit.node.input_type), make
     relay.sources = [source.feed for source in sources if type(source) is Flow]
-    spawn(relay, work)
+    if relay.sources and all(isinstance(feed, Intake) for feed in relay.sources):
+        visit.own(relay)
+    spawn(relay, lambda _: relay.run())
     return Flow(relay.feed)
-
-
-async def _pour(make: Callable[[Visit], AsyncIterator[Any]], relay: Visit) -> None:
-    assert relay.feed is not None
-    chunks = make(relay)
-    del make  # which holds the sources from their start
-    try:
-        await pour(chunks, relay.feed)
-    finally:
-        await relay.end()

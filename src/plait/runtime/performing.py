@@ -81,7 +81,14 @@ async def _start(visit: Visit, value: Any) -> body.Started:
         value = visit.read(value)
     if visit.scope.watch is not None:
         await visit.scope.watch.started(visit, value)
-    return nesting.start(visit, value) if form.style == "graph" else body.start(visit, form, value)
+    return start_node(visit, value)
+
+
+def start_node(visit: Visit, value: Any) -> body.Started:
+    """Start the node's own code in the visit's form: here, or on the queue where it is placed."""
+    if visit.node.spec.queue and (host := visit.scope.run.host) is not None:
+        return host.place(visit, visit.node.spec.queue, visit.form, value)
+    return nesting.start(visit, value) if visit.form.style == "graph" else body.start(visit, visit.form, value)
 
 
 async def _input(frame: Frame, visit: Visit) -> Any:

@@ -112,7 +112,7 @@ class FanOut:
         self.results: list[Any] = [None] * len(items)
         self.started = 0
         self.tasks: dict[int, asyncio.Task[None]] = {}
-        self.host: asyncio.Task[Any] | None = None
+        self.caller: asyncio.Task[Any] | None = None
         """The calling task, while an item is suspended in it."""
         self.idle: asyncio.Future[None] | None = None
         self.error: BaseException | None = None
@@ -146,16 +146,16 @@ class FanOut:
                 signal = run(work.send, None)
             except StopIteration:
                 continue
-            self.host = host = asyncio.current_task()
-            assert host is not None
-            before = host.cancelling()
+            self.caller = caller = asyncio.current_task()
+            assert caller is not None
+            before = caller.cancelling()
             self._fill(self.limit - 1)
             try:
                 await carry_on(work, run, signal)
             finally:
-                if self.host is None:  # a failed item has cancelled this task, to reach the item that runs in it
-                    host.uncancel()
-                self.host = None
+                if self.caller is None:  # a failed item has cancelled this task, to reach the item that runs in it
+                    caller.uncancel()
+                self.caller = None
             if not isinstance(self.error, asyncio.CancelledError):
                 self.visit.scope.check_cancel(before)
             return
@@ -190,7 +190,7 @@ class FanOut:
             return
         if self.tasks.pop(index, None) is not None:
             if self.started < len(self.items):
-                self._fill(self.limit - (self.host is not None))
+                self._fill(self.limit - (self.caller is not None))
             if not self.tasks and self.idle is not None and not self.idle.done():
                 self.idle.set_result(None)
 
@@ -200,8 +200,8 @@ class FanOut:
         self.error = error
         for task in self.tasks.values():
             cancel(task)
-        if self.host is not None and self.host is not asyncio.current_task():
-            self.host.cancel()
-            self.host = None
+        if self.caller is not None and self.caller is not asyncio.current_task():
+            self.caller.cancel()
+            self.caller = None
         if self.idle is not None and not self.idle.done():
             self.idle.set_result(None)

@@ -30,7 +30,7 @@ class Ports:
         self.frame, self.outlet = frame, outlet
 
     def take_in(self, start: Visit, chunks: AsyncIterable[Any]) -> Flow[Any]:
-        self.source, self.feed = chunks, Feed[Any](self.frame.plan.input_type)
+        self.source, self.feed = chunks, inputs.Intake(self.frame.plan.input_type)
         self.intake = asyncio.Task(self._take_in(start), context=self.frame.context.copy())
         return Flow(self.feed)
 

@@ -10,8 +10,8 @@ from plait.graph.definition import Node, show_name
 from plait.graph.plan import Branch, PlanNode
 from plait.runtime import body
 from plait.runtime.inputs import verify
-from plait.runtime.scope import Scope
-from plait.runtime.visit import Visit
+from plait.runtime.scope import CURRENT, Scope
+from plait.runtime.visit import PauseSignal, Visit
 
 
 async def route(visit: Visit, output: Any) -> list[int]:
@@ -63,3 +63,18 @@ def route_at_once(scope: Scope, node: PlanNode, value: Any) -> list[int]:
     except Exception as error:
         raise failure(scope, node, error)  # noqa: B904
     return targets(scope, node, branch, choice)
+
+
+def route_in_context(router: Visit, value: Any) -> list[int]:
+    """The same for a `def` that takes the context too."""
+    (branch,) = router.node.branches
+    CURRENT.set(router)
+    try:
+        choice = branch.condition.call(value, router.context(branch.condition.state_type))
+    except Exception as error:
+        raise failure(router.scope, router.node, error)  # noqa: B904
+    finally:
+        router.closed = True
+    if router.paused:
+        raise PauseSignal
+    return targets(router.scope, router.node, branch, choice)

@@ -13,10 +13,13 @@ from time import monotonic
 from types import AsyncGeneratorType
 from typing import TYPE_CHECKING, Any
 
+from plait.graph.forms import Form
 from plait.graph.plan import PlanNode
 from plait.runtime import body, routing, threads
+from plait.runtime.context import Context
 from plait.runtime.jobs import SLICE_S
 from plait.runtime.scope import CURRENT, cancels
+from plait.runtime.state import at_once, find_state
 from plait.runtime.stepping import carry_on, isolated
 from plait.runtime.visit import Visit
 from plait.streams import Stream
@@ -42,7 +45,9 @@ class Rows:
         if len(ready) != 1 or frame.channels.steps > frame.limit or frame.halted:
             return False
         ((index, arrivals),) = ready
-        return frame.plan.nodes[index].simple is not None and len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
+        if (node := frame.plan.nodes[index]).simple is None and (node.brisk is None or frame.scope.streaming):
+            return False
+        return len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
 
     def here(self) -> Visit | None:
         if self.visit is None and self.node is not None:
@@ -64,7 +69,7 @@ class Rows:
                     node, value = await isolated(self._in_thread(node, value), fresh())
                     due = 0
                 else:
-                    work, run = node.simple(value), fresh().run
+                    work, run = node.simple(value) if node.simple else self._briskly(node, value), fresh().run
                     try:
                         signal = run(work.send, None)
                     except StopIteration as done:
@@ -72,12 +77,16 @@ class Rows:
                     else:
                         value = await carry_on(work, run, signal)
                         due = 0
-                if self.visit is not None:
-                    await self._end_visit(None)
+                if (visit := self.visit) is not None:
+                    if visit.owned or visit.paused:
+                        await visit.release()
+                    visit.closed, self.visit = True, None
                 if not node.branches:
                     chosen: Any = ()
                 elif node.chooses_at_once:
                     chosen = routing.route_at_once(self.scope, node, value)
+                elif node.chooses_in_context:
+                    chosen = fresh().run(routing.route_in_context, Visit(self.scope, node, self.parent), value)
                 else:
                     chosen, due = await isolated(self._route(value), fresh()), 0
             except BaseException as error:
@@ -102,11 +111,36 @@ class Rows:
                 break
             index, arrivals = ready[0]
             node = nodes[index]
-            if node.simple is None or len(arrivals) != 1 or type(value := arrivals[0][1]) is Flow:
+            if node.simple is None and (node.brisk is None or self.scope.streaming):
+                break
+            if len(arrivals) != 1 or type(value := arrivals[0][1]) is Flow:
                 break
             ready.clear()
         self.node = None
         return None
+
+    async def _briskly(self, node: PlanNode, value: Any) -> Any:
+        """`perform` for a brisk node. Its middleware is idle, so that is entered only if the node fails."""
+        visit = self.visit = Visit(self.scope, node, self.parent)
+        assert node.brisk is not None
+        form = visit.form = node.brisk
+        CURRENT.set(visit)
+        if node.pre is not None:
+            value = _hooked(visit, node.pre, value)
+        try:
+            output = await form.call(value, Context(visit, form.state_type))
+        except Exception as error:
+            if not (endpoint := self.scope.wiring and self.scope.wiring.endpoints.get(node.index)):
+                raise
+            await visit.release(error)
+            visit.failure, visit.counts = error, None
+        if visit.failure is not None and endpoint:
+            output = await endpoint(value, Context(visit, form.state_type))
+        if node.post is None:
+            return output
+        if visit.owned or visit.paused:
+            await visit.release()
+        return _hooked(visit, node.post, output)
 
     async def _in_thread(self, node: PlanNode, value: Any) -> tuple[PlanNode, Any]:
         """Run `def` nodes for as long as they follow each other. Returns the last, with its output."""
@@ -138,11 +172,6 @@ class Rows:
         CURRENT.set(router)
         return await routing.route(router, value)
 
-    async def _end_visit(self, error: BaseException | None) -> None:
-        assert self.visit is not None
-        await self.visit.end(error)
-        self.visit = None
-
     async def _fail(self, error: BaseException, before: int) -> None:
         """The visit stays, closed, so that a thread which is left running is refused whatever it asks."""
         visit = self.here()
@@ -153,6 +182,12 @@ class Rows:
             error = later
         self.jobs.frame.unsettled += 1
         self.jobs.ended_inline(visit, error, before)
+
+
+def _hooked(visit: Visit, hook: Form, value: Any) -> Any:
+    state = find_state(visit, hook.state_type)
+    with state.lock:
+        return at_once(hook.call((value, state.value), Context(visit, hook.state_type) if hook.wants_context else None))
 
 
 def _is_unfinished(output: Any) -> bool:

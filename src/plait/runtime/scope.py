@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from plait.runtime.portal import Portal
     from plait.runtime.selectors import Selector
     from plait.runtime.state import State
+    from plait.runtime.threads import Wakeups
     from plait.runtime.visit import Visit
     from plait.runtime.watch import Watch
     from plait.runtime.wiring import Wiring
@@ -61,6 +62,7 @@ class Run:
     host: Host | None = None
     portal: Portal | None = None
     """The calling thread, if it is blocked in `sync` and free to run a `def` node itself."""
+    wakeups: Wakeups | None = None
     pausing = False
     """Whether a pause has been asked for from outside."""
     pause_after: Collection[str] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from inspect import iscoroutine
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from plait.annotations import checker, show_type
@@ -52,7 +52,7 @@ def find_state(visit: Visit, wanted: Any) -> State:
 
 def at_once(result: Any) -> Any:
     """The result of a function that holds the state's lock, which may be `async def` but may not wait."""
-    if not iscoroutine(result):
+    if type(result) is not CoroutineType:
         return result
     try:
         result.send(None)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from plait.streams.feed import PAGE
@@ -58,11 +59,41 @@ async def call(work: Callable[[], T], visit: Visit) -> T:
     """A cancel returns at once, and leaves the function to finish unheard."""
     if visit.in_place and (portal := visit.scope.run.portal):
         return await portal.in_place(work)
+    run = visit.scope.run
+    waiter = run.loop.create_future()
+    if run.wakeups is None:
+        run.wakeups = Wakeups(run.loop)
     future = submit(work)
+    future.add_done_callback(partial(run.wakeups.add, waiter))
     try:
-        return await asyncio.wrap_future(future)
-    finally:
+        await waiter
+    except BaseException:
+        future.cancel()
         _abandon(future, visit)
+        raise
+    return future.result()
+
+
+class Wakeups:
+    """Functions that end together wake the loop once, since that is a system call and a switch of threads."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._is_due = False
+
+    def add(self, waiter: asyncio.Future[None], _: object) -> None:
+        self._waiters.append(waiter)
+        if not self._is_due:
+            self._is_due = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._is_due = False  # first, so that a waiter added from here on is either seen below or wakes the loop again
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(None)
 
 
 async def iterate(make: Callable[[], Iterable[T]], visit: Visit | None) -> AsyncIterator[T]:

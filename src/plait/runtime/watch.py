@@ -11,7 +11,7 @@ from plait.callbacks import Absent, Callback, NodeRun, PrivateError
 from plait.errors import Path
 from plait.events import Answered, Chunk, Discarded, Emitted, Event, NodeEnd, NodeError, NodeStart
 from plait.runtime.attempts import Attempt, Veil
-from plait.runtime.listeners import Listener, announce, dismiss
+from plait.runtime.listeners import Listener
 from plait.runtime.privacy import shown, shown_error
 from plait.runtime.scope import Run
 from plait.runtime.selectors import Selector
@@ -19,8 +19,6 @@ from plait.runtime.sinks import Sink
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams import Stream
 from plait.streams.feed import Cursor, Flow
-
-__all__ = ["Listener", "Sink", "Watch", "announce", "dismiss"]
 
 
 class _Watched(NodeRun):

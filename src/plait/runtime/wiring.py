@@ -25,12 +25,15 @@ class Wiring:
         self.path = path
         self.rules: Rules = [*inherited, *((selector, each) for selector, each in own if selector)]
         self.endpoints: dict[int, Endpoint] = {}
+        self.is_idle = True
+        """Whether all its middleware has nothing to do for as long as brisk nodes succeed."""
         self._inner: WeakKeyDictionary[Plan, dict[str, Wiring]] = WeakKeyDictionary()
         for node in plan.nodes[2:]:
             at = (*path, node.name)
             chosen = [each for where, each in (*inherited, *own) if not where or where.matches(at, node.kind)]
             if (chosen or node.spec.middleware) and node.kind != "passthrough":
-                self.endpoints[node.index] = _chain([*chosen, *listed(node.spec.middleware or ())])
+                self.endpoints[node.index] = _chain(chosen := [*chosen, *listed(node.spec.middleware or ())])
+                self.is_idle &= bool(node.brisk) and all(getattr(each, "idle", False) for each in chosen)
             if node.graph:
                 self.inside(node.name, node.graph)
 
