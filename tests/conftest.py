@@ -1,4 +1,4 @@
-"""Loads the shared fixtures in `tests/support`, and keeps the environment's keys away from every test."""
+"""Loads the fixtures in `tests/support`, keeps keys away from every test, and reads the PLAIT_TEST_* switches."""
 
 import os
 from pathlib import Path
@@ -12,3 +12,28 @@ pytest_plugins = [f"tests.support.{file.stem}" for file in sorted(Path(__file__)
 def no_provider_keys(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
         monkeypatch.delenv(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _unskipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _unskipped((yield))
+
+
+def _unskipped(report):
+    """With PLAIT_TEST_ALL set, a test that lacks a program fails, where it would be skipped."""
+    if report.skipped and os.environ.get("PLAIT_TEST_ALL"):
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
+
+
+if os.environ.get("PLAIT_TEST_UVLOOP"):
+
+    def pytest_asyncio_loop_factories():
+        import uvloop
+
+        return {"uvloop": uvloop.new_event_loop}
