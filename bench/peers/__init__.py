@@ -1,0 +1,1 @@
+"""The same workloads in Plait and in its rivals."""
