@@ -22,7 +22,9 @@ def test_the_examples_run_and_print_what_the_page_says(page, request, tmp_path):
     text = page.read_text()
     services = {name: request.getfixturevalue(fixture) for name, fixture in SERVICES.items() if f'"{name}"]' in text}
     environment = os.environ | services | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, "-P", __file__, page], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-P", __file__, page], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 

@@ -64,8 +64,14 @@ def test_the_readmes_first_graph_runs_outside_the_checkout(installed, tmp_path):
 @pytest.mark.parametrize(
     ("use", "extra"),
     [
-        ("from plait.models import OpenAIChat; OpenAIChat('m', base_url='http://127.0.0.1:9').sync.invoke('')", "openai"),
-        ("from plait.models import AnthropicChat; AnthropicChat('m', base_url='http://127.0.0.1:9').sync.invoke('')", "anthropic"),
+        (
+            "from plait.models import OpenAIChat; OpenAIChat('m', base_url='http://127.0.0.1:9').sync.invoke('')",
+            "openai",
+        ),
+        (
+            "from plait.models import AnthropicChat; AnthropicChat('m', base_url='http://127.0.0.1:9').sync.invoke('')",
+            "anthropic",
+        ),
         ("from plait.stores import PostgresStore; PostgresStore('postgresql://127.0.0.1:9')", "postgres"),
         ("from plait.retrieval import TextSplitter; TextSplitter()", "retrieval"),
         ("from plait.tools.mcp import MCPTools", "mcp"),

@@ -17,13 +17,3 @@ def fanout(n: int) -> Run:
 
 
 fanout_map = fanout
-
-
-
-
-
-
-
-
-
-

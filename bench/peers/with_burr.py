@@ -58,10 +58,6 @@ def loop(n: int) -> Run:
     return _runner(g.with_transitions(("n0", "n1"), ("n1", "n0", again), ("n1", "end")).build(), "end")
 
 
-
-
-
-
 def stream(n: int, stages: int, delay: float = 0) -> Stream:
     """An action streams only to the caller, so there can be no stages."""
 
@@ -79,10 +75,6 @@ def stream(n: int, stages: int, delay: float = 0) -> Stream:
             yield result["chunk"]
 
     return run
-
-
-
-
 
 
 def chain_sync(n: int) -> SyncRun:

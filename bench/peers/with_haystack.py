@@ -26,17 +26,11 @@ class Inc:
         return {"x": x + self.by}
 
 
-
-
 def _runner(p: Pipeline, last: str, width: int = 4) -> Run:
     async def run() -> int:
         return (await p.run_async({"n0": {"x": 0}}, concurrency_limit=width))[last]["x"]
 
     return run
-
-
-
-
 
 
 def fanout(n: int) -> Run:
@@ -56,10 +50,6 @@ def fanout(n: int) -> Run:
         p.add_component(f"w{i}", Inc(delay=0))
         p.connect("n0.x", f"w{i}.x").connect(f"w{i}.x", "join.xs")
     return _runner(p, "join", width=n)
-
-
-
-
 
 
 def agent(rounds: int) -> Run:
@@ -91,9 +81,3 @@ def agent(rounds: int) -> Run:
         return script.finish(out["last_message"].text)
 
     return run
-
-
-
-
-
-

@@ -28,8 +28,6 @@ def stream_lcel(n: int, stages: int, delay: float = 0) -> Stream:
     return lambda: pipe.astream(None)
 
 
-
-
 def _durable(n: int, directory: Path, schema: Any) -> Run:
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
@@ -52,8 +50,6 @@ def _durable(n: int, directory: Path, schema: Any) -> Run:
     return run
 
 
-
-
 def durable_delta(n: int, directory: Path) -> Run:
     """LangGraph's fastest and smallest setting: a DeltaChannel that never snapshots."""
 
@@ -64,7 +60,3 @@ def durable_delta(n: int, directory: Path) -> Run:
         messages: Annotated[list[Message], DeltaChannel(extend, snapshot_frequency=10**6)]
 
     return _durable(n, directory, State)
-
-
-
-

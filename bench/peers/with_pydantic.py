@@ -29,8 +29,6 @@ async def _inc(ctx: Ctx) -> int:
     return ctx.inputs + 1
 
 
-
-
 def chain(n: int, delay: float = 0) -> Run:
     async def slow(ctx: Ctx) -> int:
         await asyncio.sleep(delay)
@@ -38,15 +36,3 @@ def chain(n: int, delay: float = 0) -> Run:
 
     g = _builder()
     return _runner(_line(g, [g.step(slow if delay else _inc, node_id=f"n{i}") for i in range(n)]))
-
-
-
-
-
-
-
-
-
-
-
-

@@ -71,7 +71,14 @@ def test_every_problem_is_listed_at_once():
     graph.add_edge(START, "shout")
     graph.add_edge("shuot", END)
     text = "\n".join(map(str, problems(graph, interrupt_before=["islnad"])))
-    for part in ("already taken", "expected str, got int", "did you mean 'shout'", "no way", "cannot be reached", "'island'?"):
+    for part in (
+        "already taken",
+        "expected str, got int",
+        "did you mean 'shout'",
+        "no way",
+        "cannot be reached",
+        "'island'?",
+    ):
         assert part in text
 
 
@@ -93,14 +100,22 @@ def takes(annotation):
 
 @pytest.mark.parametrize(
     ("actual", "expected"),
-    [(bool, int), (list[str], Sequence[str]), (str, str | None), (UserId, int), (Annotated[str, 1], str), (Order, HasItem)],
+    [
+        (bool, int),
+        (list[str], Sequence[str]),
+        (str, str | None),
+        (UserId, int),
+        (Annotated[str, 1], str),
+        (Order, HasItem),
+    ],
 )
 def test_types_that_fit_compile(actual, expected):
     assert line(gives(actual), takes(expected)).compile()
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected"), [(list[int], list[str]), (str, int | None), (int, HasItem), (None, str), (dict[str, str], Order)]
+    ("actual", "expected"),
+    [(list[int], list[str]), (str, int | None), (int, HasItem), (None, str), (dict[str, str], Order)],
 )
 def test_types_that_cannot_fit_are_refused(actual, expected):
     assert "expected" in problems(line(gives(actual), takes(expected)))[0].message
@@ -153,7 +168,15 @@ async def test_callables_as_people_write_them():
     def add(prefix: str, text: str, *, suffix: str) -> str:
         return prefix + text + suffix
 
-    nodes = [wrap, Unwrap(), Unwrap().twice, first, functools.partial(add, "<", suffix=">"), str.upper, lambda s: shout(s)]
+    nodes = [
+        wrap,
+        Unwrap(),
+        Unwrap().twice,
+        first,
+        functools.partial(add, "<", suffix=">"),
+        str.upper,
+        lambda s: shout(s),
+    ]
     assert await line(*nodes).compile().invoke("a") == "<A>"
     assert "expected Local, got str" in problems(line(Unwrap().twice, first, Unwrap()))[0].message
 
@@ -167,14 +190,18 @@ def test_a_passthrough_has_the_type_of_what_it_gets():
     assert "expected str, got int" in problems(graph)[0].message
 
 
-@pytest.mark.parametrize("how", [{"take": "itme"}, {"into": "itme"}, {"fields": {"item": "itme"}}, {"fields": {"itme": "item"}}])
+@pytest.mark.parametrize(
+    "how", [{"take": "itme"}, {"into": "itme"}, {"fields": {"item": "itme"}}, {"fields": {"itme": "item"}}]
+)
 def test_a_misspelt_field_names_the_nearest(how):
     (problem, *_) = problems(line(gives(Order), takes(Order), **how))
     assert "'itme'" in problem.message
     assert "did you mean 'item'" in problem.remedy
 
 
-@pytest.mark.parametrize(("static", "fault"), [({"cuont": 2}, "'cuont'"), ({"count": "2"}, "expected int, got str"), ({"item": ""}, "twice")])
+@pytest.mark.parametrize(
+    ("static", "fault"), [({"cuont": 2}, "'cuont'"), ({"count": "2"}, "expected int, got str"), ({"item": ""}, "twice")]
+)
 def test_a_static_field_is_checked(static, fault):
     graph = Workflow[str, Order]()
     graph.add_edge(START, graph.add_node("order", takes(Order), static=static), into="item")
@@ -188,7 +215,10 @@ def test_a_parameter_that_no_edge_fills_is_refused():
     async def answer(question: str, docs: list[str], ctx) -> str: ...
 
     found = problems(line(shout, answer, into="question"))
-    assert [problem.remedy for problem in found] == ["annotate it as Context", "add an edge with into='docs', or give it a default"]
+    assert [problem.remedy for problem in found] == [
+        "annotate it as Context",
+        "add an edge with into='docs', or give it a default",
+    ]
 
 
 def fan_in(join, **options):

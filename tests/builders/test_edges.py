@@ -184,14 +184,18 @@ async def test_a_control_edge_waits_for_the_end_of_a_stream(form):
 
 
 async def test_a_chain_branches_and_joins(form):
-    chain = Chain[str, str]().parallel(n=len, text=letters).branch(
-        lambda fields: fields["n"] > 2, {True: lambda fields: fields["text"], False: lambda _: "short"}
+    chain = (
+        Chain[str, str]()
+        .parallel(n=len, text=letters)
+        .branch(lambda fields: fields["n"] > 2, {True: lambda fields: fields["text"], False: lambda _: "short"})
     )
     app = chain.then(upper).compile()
     assert (await call(app, form, "abc"), await call(app, form, "a")) == ("ABC", "SHORT")
 
 
-@pytest.mark.parametrize(("condition", "fault"), [(lambda _: "nowhere", "chose 'nowhere'"), (lambda _: 1 / 0, "ZeroDivision")])
+@pytest.mark.parametrize(
+    ("condition", "fault"), [(lambda _: "nowhere", "chose 'nowhere'"), (lambda _: 1 / 0, "ZeroDivision")]
+)
 async def test_a_branch_that_goes_wrong_is_a_branch_error(form, condition, fault):
     for source in (letters, customer):
         with pytest.raises(BranchError, match=fault):

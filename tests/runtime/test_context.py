@@ -134,7 +134,9 @@ async def test_options_go_to_a_kind_a_name_or_a_path_and_the_most_specific_wins(
         await app.invoke(0, options={"porbe": {}})
 
 
-@pytest.mark.parametrize(("settings", "fault"), [({"timeuot": 1}, "did you mean 'timeout'"), ({"conversation": "c"}, "needs a store")])
+@pytest.mark.parametrize(
+    ("settings", "fault"), [({"timeuot": 1}, "did you mean 'timeout'"), ({"conversation": "c"}, "needs a store")]
+)
 async def test_a_wrong_setting_is_named(settings, fault):
     with pytest.raises(UsageError, match=fault):
         await Probe().invoke(0, **settings)

@@ -22,7 +22,12 @@ APP = Chain[str, str]().then(upper).compile()
 
 
 def all_four():
-    return APP.sync.invoke("ab"), APP.sync.collect(iter("ab")), [*APP.sync.stream("ab")], [*APP.sync.transform(["a", "b"])]
+    return (
+        APP.sync.invoke("ab"),
+        APP.sync.collect(iter("ab")),
+        [*APP.sync.stream("ab")],
+        [*APP.sync.transform(["a", "b"])],
+    )
 
 
 def test_the_four_forms_block():

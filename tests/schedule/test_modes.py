@@ -180,8 +180,16 @@ def never(*targets):
         ("start>a a>log b>log", [("a", *never("a", "b")), ("b", *never("b", "end"))], "side node of its own"),
         ("start>h h>x h>z y>j z>j", [("x", *never("h", "y")), ("j", *never("h", "end"))], "at a passthrough"),
         ("f>a a>m m>j f>b b>j", [("start", *never("f", "m")), ("j", *never("f", "end"))], "before the fork"),
-        ("f>a m>j f>b b>j", [("start", *never("f", "m")), ("a", *never("m")), ("j", *never("f", "end"))], "before the fork"),
-        ("start>a start>b", [("start", *never("a", "b")), ("a", *never("b", "end")), ("b", *never("a"))], "through state"),
+        (
+            "f>a m>j f>b b>j",
+            [("start", *never("f", "m")), ("a", *never("m")), ("j", *never("f", "end"))],
+            "before the fork",
+        ),
+        (
+            "start>a start>b",
+            [("start", *never("a", "b")), ("a", *never("b", "end")), ("b", *never("a"))],
+            "through state",
+        ),
     ],
 )
 def test_a_shape_that_would_split_a_join_is_refused_with_its_remedy(edges, branches, remedy):

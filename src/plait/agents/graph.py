@@ -66,9 +66,7 @@ class Recipe:
             graph.add_node("after_model", self.after_model, live=live, middleware=outermost)
             graph.add_edge("model", "after_model")
         else:
-            graph.add_node(
-                "model", model, pre=pre, live=live, middleware=[*outermost, *self.model_middleware]
-            )
+            graph.add_node("model", model, pre=pre, live=live, middleware=[*outermost, *self.model_middleware])
         if self.before_model:
             graph.add_node("request", self.request)
             graph.add_node("before_model", self.before_model)

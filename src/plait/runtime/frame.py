@@ -50,9 +50,8 @@ class Frame:
         self.ports = Ports(self, outlet)
         self.pending: list[Visit] = []
         self.unsettled = 0
-        self.plain = not (
-            scope.run.journal or scope.watch or scope.plan.marked or (scope.wiring and scope.wiring.endpoints)
-        )
+        is_wrapped = scope.wiring is not None and not scope.wiring.is_idle
+        self.plain = not (scope.run.journal or scope.watch or scope.plan.marked or is_wrapped)
         """Whether nothing needs to know of a simple node but the channels."""
 
     async def drive(self, value: Any, is_stream: bool) -> Any:

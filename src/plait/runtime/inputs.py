@@ -75,9 +75,7 @@ def open_stream(visit: Visit, arrivals: Arrivals, spawn: Spawn) -> Flow[Any]:
         return sent[0][1] if type(sent[0][1]) is Flow else Flow.of([sent[0][1]])
     outputs = [output for _, output in sent]
     if alone and not wires[sent[0][0]].into:
-        return _relay(
-            visit, spawn, outputs, partial(_converted, wire=wires[sent[0][0]], source=outputs[0])
-        )
+        return _relay(visit, spawn, outputs, partial(_converted, wire=wires[sent[0][0]], source=outputs[0]))
     streams = any(type(output) is Flow for output in outputs)
     if streams and not node.merge and is_dict_like(node.input_type) is not Fit.NO:
         return _relay(visit, spawn, outputs, partial(_merged, arrivals=sent))
@@ -327,7 +325,9 @@ class _Relay(Visit):
                 cursor.close()
 
 
-def _relay(visit: Visit, spawn: Spawn, sources: Iterable[Any], make: Callable[[Visit], AsyncIterator[Any]]) -> Flow[Any]:
+def _relay(
+    visit: Visit, spawn: Spawn, sources: Iterable[Any], make: Callable[[Visit], AsyncIterator[Any]]
+) -> Flow[Any]:
     relay = _Relay(visit.scope, visit.node, visit.parent)
     relay.feed, relay.make = Feed(visit.node.input_type), make
     relay.sources = [source.feed for source in sources if type(source) is Flow]
