@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import GenericAlias, MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from plait.annotations import checker
 from plait.errors import Path
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
     from plait.runtime.runnable import Runnable
 
-    State = typing_extensions.TypeVar("State", default=Any)
-    Deps = typing_extensions.TypeVar("Deps", default=Any)
+    Unstated: TypeAlias = Any  # mypy finds `add_node` ambiguous for a function with a bare Any, but not with an alias
+    State = typing_extensions.TypeVar("State", default=Unstated)
+    Deps = typing_extensions.TypeVar("Deps", default=Unstated)
 
     class Asking(TypedDict, total=False):
         state: Any
