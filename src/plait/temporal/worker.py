@@ -13,7 +13,7 @@ from typing import Self, TypedDict, Unpack
 from temporalio import activity, worker
 from temporalio.client import Client
 
-from plait.errors import PlaitError, StoreError
+from plait.errors import PlaitError, StoreError, UsageError
 from plait.runtime.runnable import Runnable
 from plait.runtime.runs import Runs
 from plait.streams.tasks import stop, wait_out
