@@ -1,4 +1,4 @@
-"""What watching a run costs in Plait and in LangGraph: `python -m bench.watching`.
+"""What watching a run costs in Plait and in LangGraph: `python -m bench watching`.
 
 Each figure is the best CPU time of several rounds. Where LangGraph has several ways to do the job, its fastest counts.
 """
@@ -16,7 +16,8 @@ from langgraph.types import StreamWriter
 from plait import Callback, Chain, Runnable
 from plait.events import Chunk, NodeEnd
 
-NODES, TOKENS, ROUNDS = 50, 5000, 9
+NODES, TOKENS, ROUNDS = 50, 5000, 15
+LIMIT: Any = {"recursion_limit": NODES + 1}
 
 Job = Callable[[], Awaitable[int]]
 """Does the work once, and returns how many nodes or tokens it has seen."""
@@ -48,7 +49,7 @@ def theirs(node: Any, length: int) -> Any:
         graph.add_node(name, node)
     for source, target in pairwise([START, *names, END]):
         graph.add_edge(source, target)
-    return graph.compile().with_config(recursion_limit=length + 1)
+    return graph.compile()
 
 
 def counting(stream: Callable[[], AsyncIterator[Any]], counts: Callable[[Any], object] = bool) -> Job:
@@ -85,7 +86,7 @@ def with_a_callback() -> list[Job]:
         return callback.ends - 1
 
     async def their_job() -> int:
-        await peer.ainvoke({"x": 0}, {"callbacks": [callback := Theirs()]})
+        await peer.ainvoke({"x": 0}, LIMIT | {"callbacks": [callback := Theirs()]})
         return callback.ends - 1
 
     return [our_job, their_job]
@@ -96,9 +97,9 @@ def through_events() -> list[Job]:
     app, peer = ours(add_one, NODES), theirs(add_one, NODES)
     return [
         counting(lambda: app.events({"x": 0}), lambda event: type(event) is NodeEnd and event.path),
-        counting(lambda: peer.astream({"x": 0}, stream_mode="tasks"), lambda event: "result" in event),
+        counting(lambda: peer.astream({"x": 0}, LIMIT, stream_mode="tasks"), lambda event: "result" in event),
         counting(
-            lambda: peer.astream_events({"x": 0}, version="v2"),
+            lambda: peer.astream_events({"x": 0}, LIMIT, version="v2"),
             lambda event: event["event"] == "on_chain_end" and event["parent_ids"],
         ),
     ]

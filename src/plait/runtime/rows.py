@@ -1,7 +1,7 @@
 """The short way for a lone simple node in a plain frame, and for the row of such nodes after it.
 
-No visit is made for a node unless it calls a `Runnable`, the channels hear only of the row's last node, and a row of
-`def` nodes makes one trip to a thread.
+The channels hear only of the row's last node. Unless the run is watched, no visit is made for a node that calls no
+`Runnable`, and a row of `def` nodes makes one trip to a thread.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from plait.streams.feed import Flow
 
 if TYPE_CHECKING:
     from plait.runtime.frame import Frame
+    from plait.runtime.watch import Watch
 
 
 class Rows:
@@ -45,7 +46,8 @@ class Rows:
         if len(ready) != 1 or frame.channels.steps > frame.limit or frame.halted:
             return False
         ((index, arrivals),) = ready
-        if (node := frame.plan.nodes[index]).simple is None and (node.brisk is None or frame.scope.streaming):
+        node, scope = frame.plan.nodes[index], frame.scope
+        if node.simple is None and (node.brisk is None or scope.streaming or scope.watch):
             return False
         return len(arrivals) == 1 and type(arrivals[0][1]) is not Flow
 
@@ -58,18 +60,22 @@ class Rows:
         """Go on for as long as exactly one simple node is ready. This is the hot loop, so it is flat."""
         CURRENT.set(self)
         channels, nodes, fresh = self.channels, self.scope.plan.nodes, copy_context
-        ready = channels.ready
+        ready, watch = channels.ready, self.scope.watch
         before, due = cancels(), monotonic() + SLICE_S
         index, ((_, value),) = ready.pop()
         node: Any = nodes[index]
         while True:
             self.node = node
             try:
-                if node.threaded:
+                if node.threaded and watch is None:
                     node, value = await isolated(self._in_thread(node, value), fresh())
                     due = 0
                 else:
-                    work, run = node.simple(value) if node.simple else self._briskly(node, value), fresh().run
+                    if watch is None:
+                        work = node.simple(value) if node.simple else self._briskly(node, value)
+                    else:
+                        work = self._watched(watch, node, value)
+                    run = fresh().run
                     try:
                         signal = run(work.send, None)
                     except StopIteration as done:
@@ -111,13 +117,34 @@ class Rows:
                 break
             index, arrivals = ready[0]
             node = nodes[index]
-            if node.simple is None and (node.brisk is None or self.scope.streaming):
+            if node.simple is None and (node.brisk is None or self.scope.streaming or watch):
                 break
             if len(arrivals) != 1 or type(value := arrivals[0][1]) is Flow:
                 break
             ready.clear()
         self.node = None
         return None
+
+    async def _watched(self, watch: Watch, node: Any, value: Any) -> Any:
+        """`perform` for a simple node, in view of callbacks or of `events()`."""
+        visit = self.visit = Visit(self.scope, node, self.parent)
+        visit.form, visit.attempts = node.form, 1
+        CURRENT.set(visit)
+        try:
+            try:
+                await watch.started(visit, value)
+                output = await (body.start(visit, node.form, value) if node.threaded else node.simple(value))
+            except BaseException as error:
+                await visit.end(error)
+                raise
+            if visit.owned or visit.paused:
+                await visit.end()
+        except BaseException as error:
+            watch.failed(visit, error)
+            raise
+        visit.closed = True
+        watch.ended(visit, output)
+        return output
 
     async def _briskly(self, node: PlanNode, value: Any) -> Any:
         """`perform` for a brisk node. Its middleware is idle, so that is entered only if the node fails."""
