@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from plait.errors import Path, PlaitError
+from plait.errors import NodeRunError, Path, PlaitError, UsageError
 from plait.streams import Stream
 
 if TYPE_CHECKING:
     from plait.graph.description import Description
 
-__all__ = ["Absent", "Callback", "NodeRun", "PrivateError", "add_global_callback"]
+__all__ = ["Absent", "Callback", "NodeRun", "PrivateError", "add_global_callback", "loggable"]
+
+_MARK = "__plait_private__"
 
 
 class Absent(Enum):
@@ -34,6 +36,25 @@ class PrivateError(PlaitError):
     def __init__(self, kind: str, path: Path) -> None:
         super().__init__(f"{kind} (the details may be private)", path=path)
         self.kind = kind
+
+
+def mark_private(error: BaseException) -> None:
+    """Note that an error may quote a private value, as may any other that it leads to."""
+    vars(error)[_MARK] = True
+
+
+def loggable(error: BaseException) -> BaseException:
+    """The error itself, or a `PrivateError` if it or one of its causes may quote a private or redacted value."""
+    seen, left = set(), [error]
+    while left:
+        if _MARK in vars(each := left.pop()):
+            cause = (error.__cause__ if isinstance(error, NodeRunError) else None) or error
+            return PrivateError(type(cause).__name__, error.path if isinstance(error, PlaitError) else ())
+        if id(each) not in seen:
+            seen.add(id(each))
+            left += [link for link in (each.__cause__, each.__context__) if link is not None]
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return error
 
 
 class NodeRun:
@@ -96,13 +117,24 @@ class Callback:
         """A copy of the node's output, after middleware, on the same terms. A copy just ends if its stream fails."""
 
 
+_DEFAULTS = {name: method for name, method in vars(Callback).items() if name.startswith("on_")}
 GLOBAL: list[Callback] = []
+
+
+def methods_of(callback: Callback) -> dict[str, Callable[..., Any]]:
+    """Those that it overrides. What is no callback is refused."""
+    methods = {
+        name: method
+        for name, default in _DEFAULTS.items()
+        if (method := getattr(callback, name, None)) and getattr(method, "__func__", None) is not default
+    }
+    if not isinstance(callback, Callback) and (not methods or isinstance(callback, type)):
+        raise UsageError(f"a callback must be an instance of a subclass of Callback, not {callback!r}")
+    return methods
 
 
 def add_global_callback(callback: Callback) -> Callable[[], None]:
     """Watch every run that starts from now on. Returns the function that stops it."""
-    from plait.runtime.listeners import Listener
-
-    Listener(callback)  # refuses what is no callback, which would otherwise fail every run
+    methods_of(callback)  # a wrong one would otherwise fail every run
     GLOBAL.append(callback)
     return lambda: GLOBAL.remove(callback) if callback in GLOBAL else None

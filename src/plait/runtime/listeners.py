@@ -6,12 +6,12 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from inspect import isawaitable
 from typing import Any
 
-from plait.callbacks import Callback, NodeRun
-from plait.errors import StreamClosedError, UsageError
+from plait.callbacks import Callback, NodeRun, methods_of
+from plait.errors import StreamClosedError
 from plait.runtime.scope import CURRENT
 from plait.runtime.visit import PauseSignal
 from plait.streams import Stream
@@ -24,7 +24,6 @@ QUEUE_LIMIT = 10_000
 """Calls that may wait for an async callback. Past that, it misses the nodes that start."""
 _PATIENCE_S = 0.5
 _ROUNDS_OF_PATIENCE = 10
-_METHODS = {name: method for name, method in vars(Callback).items() if name.startswith("on_")}
 _FAULTS = (Exception, asyncio.CancelledError, PauseSignal)
 
 
@@ -33,13 +32,7 @@ class Listener:
 
     def __init__(self, callback: Callback) -> None:
         self.callback = callback
-        self.methods: dict[str, Callable[..., Any]] = {
-            name: method
-            for name, unused in _METHODS.items()
-            if (method := getattr(callback, name, None)) and getattr(method, "__func__", None) is not unused
-        }
-        if not isinstance(callback, Callback) and (not self.methods or isinstance(callback, type)):
-            raise UsageError(f"a callback must be an instance of a subclass of Callback, not {callback!r}")
+        self.methods = methods_of(callback)
         self.queue: deque[tuple[str, NodeRun, Awaitable[None]]] = deque()
         self.tasks: set[asyncio.Task[None]] = set()
         self.has_missed = False
@@ -118,16 +111,17 @@ class Listener:
 
 def announce(describe: Callable[[], Any], callbacks: Sequence[Callback]) -> None:
     """Show a graph that has just been compiled to the callbacks that ask for that."""
-    for listener in map(Listener, callbacks):
-        if "on_compile" in listener.methods:
+    for callback in {id(each): each for each in callbacks}.values():
+        if on_compile := methods_of(callback).get("on_compile"):
             try:
-                listener.methods["on_compile"](describe())
+                on_compile(describe())
             except Exception:
-                logger.exception("%s.on_compile failed", type(listener.callback).__name__)
+                logger.exception("%s.on_compile failed", type(callback).__name__)
 
 
-async def dismiss(listeners: Sequence[Listener]) -> None:
+async def dismiss(by_id: Mapping[int, Listener]) -> None:
     """At the end of a run, let async callbacks finish for as long as they make progress, within a bound."""
+    listeners = by_id.values()
     try:
         for _ in range(_ROUNDS_OF_PATIENCE):
             before = sum(each.progress for each in listeners)

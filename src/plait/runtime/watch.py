@@ -47,13 +47,12 @@ class Watch:
         watch: Watch | None, run: Run, callbacks: Sequence[tuple[Selector | None, Callback]], sink: Sink | None = None
     ) -> Watch:
         if not hasattr(run, "numbers"):
-            run.numbers, run.notes = count(1), {}
+            run.numbers, run.notes, run.listeners = count(1), {}, {}
         listeners = list(watch.listeners if watch else ())
         for selector, callback in callbacks:
-            listener = next((each for each in run.listeners if each.callback is callback), None)
-            if listener is None:
-                run.listeners = [*run.listeners, listener := Listener(callback)]
-            listeners.append((selector, listener))
+            if id(callback) not in run.listeners:
+                run.listeners[id(callback)] = Listener(callback)
+            listeners.append((selector, run.listeners[id(callback)]))
         return Watch(listeners, [*(watch.sinks if watch else ()), *([sink] if sink else ())])
 
     async def started(self, visit: Visit, value: Any, attempt: Attempt | None = None) -> None:
