@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,8 @@ from plait.temporal.standing import Order, Site
 
 class HostedCall(Call):
     host: Host
+    signals = ""
+    """What was asked of the run's last owner, who died without acting on it."""
 
     def __init__(self, app: Runnable[Any, Any], resume: Resume, order: Order) -> None:
         super().__init__(app._plan(), app._bound, resume, False, Settings(max_steps=order.max_steps))
@@ -42,6 +45,12 @@ class HostedCall(Call):
         scope.run.host = self.host
 
     async def drive(self) -> Any:
+        if self.signals:
+            journal_of(self.visit).lease.hear(self.signals)
+            await asyncio.sleep(0.01)  # in which a cancel takes effect, before any node is entered
+        return await self._perform()
+
+    async def _perform(self) -> Any:
         self._set_options(self.visit.scope)
         return await super().drive()
 
@@ -80,7 +89,7 @@ class PlacedCall(HostedCall):
     def as_kept(self, output: Any) -> Any:
         return output
 
-    async def drive(self) -> Any:
+    async def _perform(self) -> Any:
         visit, form = self._enter(), self.form
         value = unpack(restored(journal_of(visit).outputs[INPUT], visit), self.classes)
         if form.takes_stream and self.site.function is None:

@@ -1,4 +1,4 @@
-"""The side channel from a worker to a caller: one table beside the store's own, which the caller polls.
+"""The side channel from a worker to a caller: a table beside the store's own, which the caller polls.
 
 Polling needs no session, so it works through a transaction pooler, and on SQLite.
 """
@@ -7,40 +7,73 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from time import monotonic
-from typing import Any, Literal, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from plait.errors import StoreError, UnknownRunError, UsageError
-from plait.journal.store import RunInfo
+from plait.journal.store import MAX_NAME, Head
 from plait.stores.sql import Cursor, SQLStore
 from plait.streams.tasks import wait_out
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 logger = logging.getLogger("plait")
 
 PLACED = "plait:placed"
-"""The graph name under which placed work is stored. Its id is 32 characters, a colon, and the id of its run."""
+"""The graph name under which placed work is stored."""
 
-Message = tuple[Literal["chunks", "events", "end", "requeued"], bytes]
-"""The end has the error, if there is one. A run that is requeued from outside goes on, and its caller leaves."""
+Message = tuple[Literal["chunks", "events", "end"], bytes]
+"""The end has the error, if there is one."""
 
 _KEPT_S = 600
 _BACKLOG = 1 << 20  # bytes that may wait to be written before the run is held back
-_TABLE = """CREATE TABLE IF NOT EXISTS plait_messages (
-    ticket TEXT, attempt BIGINT, number BIGINT, run_id TEXT NOT NULL, created DOUBLE PRECISION NOT NULL,
-    data {blob} NOT NULL, PRIMARY KEY (ticket, attempt, number))"""
+_PAGE = 16  # batches that one reader gets at a time
+_KEY = 32  # characters of a placed id that come before the colon and the id of its run
+_SCHEMA = """
+UPDATE plait_format SET version = version;
+CREATE TABLE IF NOT EXISTS plait_identity (token TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS plait_messages (
+    ticket TEXT, attempt BIGINT, number BIGINT, run_id TEXT NOT NULL, data {blob} NOT NULL,
+    PRIMARY KEY (ticket, attempt, number));
+INSERT INTO plait_identity SELECT '{token}' WHERE NOT EXISTS (SELECT 1 FROM plait_identity)
+"""  # the first statement is a lock, since IF NOT EXISTS alone can race
+_READ = f"""
+SELECT asked.column1, attempt, number, data FROM (VALUES {{rows}}) asked JOIN plait_messages
+ON ticket = asked.column2 AND (attempt, number) > (asked.column3, asked.column4) AND number <= asked.column4 + {_PAGE}
+ORDER BY attempt, number"""
+_FORGET = f"""
+DELETE FROM plait_messages WHERE NOT EXISTS (SELECT 1 FROM plait_runs run WHERE run.run_id = plait_messages.run_id
+    AND (run.status IN ('queued', 'running') OR run.updated > {{now}} - {_KEPT_S}))"""
+_SPENT = f"""
+SELECT run_id FROM plait_runs piece WHERE graph = '{PLACED}'
+AND NOT EXISTS (SELECT 1 FROM plait_runs WHERE run_id = substr(piece.run_id, {_KEY + 2}) AND status <> 'done')
+AND (length(run_id) < {MAX_NAME} OR substr(run_id, {_KEY + 2}) NOT IN
+    (SELECT substr(run_id, 1, {MAX_NAME - _KEY - 1}) FROM plait_runs WHERE status <> 'done'))"""
 _decode = msgspec.msgpack.Decoder(list[Message]).decode
 
 
-class Batch(NamedTuple):
-    attempt: int
+def placed_id(key: str, run_id: str) -> str:
+    """The id of placed work, by which `Channel.spent` finds its run. That run's id may have to be cut short."""
+    return f"{key[:_KEY]}:{run_id}"[:MAX_NAME]
+
+
+class Place(NamedTuple):
+    """Where a batch of messages lies in the channel."""
+
+    ticket: str
+    attempt: int = 0
     """Higher for each worker that takes the run over. What a stalled one still writes is never read."""
-    number: int
+    number: int = 0
+
+
+class Batch(NamedTuple):
+    place: Place
     messages: list[Message]
 
 
@@ -53,85 +86,101 @@ class Channel:
                 " pass store=PostgresStore(url) to compile() or bind()"
             )
         self.store = store
-        self._ready = False
-        self._asked: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[set[str], asyncio.Task[dict[str, RunInfo]]]]
-        self._asked = WeakKeyDictionary()
-        self._cost = 0.0
+        self._identity = ""
+        self._heads, self._batches = _Shared(self._find_heads), _Shared(self._find_batches)
 
-    async def write(self, run_id: str, ticket: str, batch: Batch) -> None:
-        row = ticket, batch.attempt, batch.number, run_id, msgspec.msgpack.encode(batch.messages)
-        sql = f"INSERT INTO plait_messages VALUES (?, ?, ?, ?, {self.store._NOW}, ?) ON CONFLICT DO NOTHING"
+    async def identity(self) -> str:
+        """A token that is the same for all who share the store, whatever address they know it by."""
+
+        def read(db: Cursor) -> str:
+            return str(db.execute("SELECT token FROM plait_identity").fetchone()[0])
+
+        def create(db: Cursor) -> str:
+            for statement in _SCHEMA.format(token=os.urandom(8).hex(), **self.store._TYPES).split(";"):
+                db.execute(statement)
+            return read(db)
+
+        if not self._identity:
+            with suppress(StoreError):  # read first, since only the first process needs the right to create tables
+                self._identity = await self._transact(read, write=False)
+            self._identity = self._identity or await self._transact(create, write=True)
+        return self._identity
+
+    async def write(self, run_id: str, batch: Batch) -> None:
+        row = *batch.place, run_id, msgspec.msgpack.encode(batch.messages)
+        sql = "INSERT INTO plait_messages VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
         await self._transact(lambda db: db.execute(sql, row), write=True)
 
-    async def read(self, ticket: str, after: Batch) -> list[Batch]:
-        sql = (
-            "SELECT attempt, number, data FROM plait_messages WHERE ticket = ? AND (attempt, number) > (?, ?)"
-            " ORDER BY attempt, number LIMIT 64"
-        )
-        rows = await self._transact(lambda db: db.execute(sql, (ticket, *after[:2])).fetchall(), write=False)
-        return [Batch(attempt, number, _decode(data)) for attempt, number, data in rows]
+    async def read(self, after: Place) -> list[Batch]:
+        return await self._batches.get(after) or []
 
-    async def info(self, run_id: str) -> RunInfo:
-        """A run's head. All who wait on one event loop share a query, so that a wide `map` cannot swamp the store."""
-        loop = asyncio.get_running_loop()
-        if loop not in self._asked:
-            self._asked[loop] = set(), loop.create_task(self._infos(loop))
-        run_ids, task = self._asked[loop]
-        run_ids.add(run_id)
-        await wait_out([task])
-        if run_id not in task.result():
+    async def head(self, run_id: str) -> Head:
+        if (head := await self._heads.get(run_id)) is None:
             raise UnknownRunError(f"run {run_id!r} has been deleted")
-        return task.result()[run_id]
+        return head
 
-    async def sweep(self) -> list[str]:
-        """Delete the messages that nobody will read. Returns the ids of the placed work that no run still needs."""
+    async def forget(self) -> None:
+        """Delete the messages that nobody will read."""
+        await self._transact(lambda db: db.execute(_FORGET.format(now=self.store._NOW)), write=True)
 
-        def work(db: Cursor) -> list[str]:
-            db.execute(
-                "DELETE FROM plait_messages WHERE NOT EXISTS (SELECT 1 FROM plait_runs r"
-                " WHERE r.run_id = plait_messages.run_id"
-                f" AND (r.status IN ('queued', 'running') OR r.updated > {self.store._NOW} - {_KEPT_S}))"
-            )
-            spent = db.execute(
-                "SELECT run_id FROM plait_runs piece WHERE graph = ? AND NOT EXISTS"
-                " (SELECT 1 FROM plait_runs r WHERE r.run_id = substr(piece.run_id, 34) AND r.status <> 'done')",
-                (PLACED,),
-            )
-            return [run_id for (run_id,) in spent.fetchall()]
+    async def spent(self) -> list[str]:
+        """The ids of the placed work that no run still needs."""
+        return [run_id for (run_id,) in await self._transact(lambda db: db.execute(_SPENT).fetchall(), write=False)]
 
-        return await self._transact(work, write=True)
+    async def _find_heads(self, run_ids: list[str]) -> dict[str, Head]:
+        return {head.info.run_id: head for head in await asyncio.to_thread(self.store.heads, run_ids)}
 
-    async def _infos(self, loop: asyncio.AbstractEventLoop) -> dict[str, RunInfo]:
-        try:
-            await asyncio.sleep(min(4 * self._cost, 0.25))
-        finally:
-            run_ids, _ = self._asked.pop(loop)
-        began = monotonic()
-        heads = await asyncio.to_thread(self.store.heads, [*run_ids])
-        self._cost = monotonic() - began
-        return {head.info.run_id: head.info for head in heads}
+    async def _find_batches(self, places: list[Place]) -> dict[Place, list[Batch]]:
+        def find(db: Cursor) -> dict[Place, list[Batch]]:
+            found: dict[Place, list[Batch]] = {place: [] for place in places}
+            asked = [(index, *place) for index, place in enumerate(places)]
+            for page in (asked[start : start + 200] for start in range(0, len(asked), 200)):
+                sql = _READ.format(rows=", ".join(["(?, ?, ?, ?)"] * len(page)))
+                for index, attempt, number, data in db.execute(sql, [each for row in page for each in row]).fetchall():
+                    if len(batches := found[places[index]]) < _PAGE:  # or a later attempt would skip an earlier's rest
+                        batches.append(Batch(Place(places[index].ticket, attempt, number), _decode(data)))
+            return found
+
+        return await self._transact(find, write=False)
 
     async def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
-        def blocking() -> T:
-            if not self._ready:
-                self.store._transact(self._create, write=True)
-                self._ready = True
-            return self.store._transact(work, write=write)
+        return await asyncio.to_thread(self.store._transact, work, write=write)
 
-        return await asyncio.to_thread(blocking)
 
-    def _create(self, db: Cursor) -> None:
-        db.execute("UPDATE plait_format SET version = version")  # a lock, since IF NOT EXISTS alone can race
-        db.execute(_TABLE.format(**self.store._TYPES))
+class _Shared(Generic[K, T]):
+    """A query that all who wait on one event loop make together, so that a wide `map` cannot swamp the store."""
+
+    def __init__(self, query: Callable[[list[K]], Coroutine[Any, Any, Mapping[K, T]]]) -> None:
+        self._query, self._cost = query, 0.0
+        self._next: dict[asyncio.AbstractEventLoop, tuple[set[K], asyncio.Task[Mapping[K, T]]]] = {}
+
+    async def get(self, key: K) -> T | None:
+        loop = asyncio.get_running_loop()
+        if loop not in self._next:
+            self._next[loop] = set(), loop.create_task(self._ask(loop))
+        keys, task = self._next[loop]
+        keys.add(key)
+        await wait_out([task])
+        return task.result().get(key)
+
+    async def _ask(self, loop: asyncio.AbstractEventLoop) -> Mapping[K, T]:
+        try:
+            await asyncio.sleep(min(2 * self._cost, 0.25))
+        finally:
+            keys, _ = self._next.pop(loop)
+        began = monotonic()
+        found = await self._query([*keys])
+        self._cost = monotonic() - began
+        return found
 
 
 class Sender:
     """One attempt's messages. Those that come while a batch is being written go out together in the next."""
 
-    def __init__(self, channel: Channel, run_id: str, ticket: str, attempt: int) -> None:
-        self._channel, self._run_id, self._ticket, self._attempt = channel, run_id, ticket, attempt
+    def __init__(self, channel: Channel, run_id: str, start: Place) -> None:
+        self._channel, self._run_id, self._place = channel, run_id, start
         self._waiting: list[Message] = []
-        self._size = self._written = 0
+        self._size = 0
         self._task: asyncio.Task[None] | None = None
         self.is_broken = False
         """Whether a message was lost. None follows it, so the caller turns to the stored output."""
@@ -151,11 +200,11 @@ class Sender:
 
     async def _write(self) -> None:
         while self._waiting:
-            batch, self._waiting, self._size = Batch(self._attempt, self._written, self._waiting), [], 0
+            batch, self._waiting, self._size = Batch(self._place, self._waiting), [], 0
             try:
-                await self._channel.write(self._run_id, self._ticket, batch)
+                await self._channel.write(self._run_id, batch)
             except StoreError as error:
                 logger.warning("the stream of run %r is cut off: %s", self._run_id, error)
                 self.is_broken = True
                 return
-            self._written += 1
+            self._place = self._place._replace(number=self._place.number + 1)

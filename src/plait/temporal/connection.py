@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from time import time
 from typing import NamedTuple
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.common import WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -37,31 +39,50 @@ class Connection:
             raise UsageError(f"the address of Temporal must be 'host:port' or a Client, not {type(address).__name__}")
         self._client = address if isinstance(address, Client) else None
         self._address = address.service_client.config.target_host if isinstance(address, Client) else address
+        self._gate: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     async def client(self) -> Client:
-        if self._client is None:
-            async with self.asking():
-                settings = ClientConfig.load_client_connect_config()
-                self._address = (self._address or settings.get("target_host") or "localhost:7233").strip()
-                settings["target_host"] = self._address
-                self._client = await Client.connect(**settings)
+        if self._client is not None:
+            return self._client
+        if self._gate is None or self._gate[0] is not asyncio.get_running_loop():
+            self._gate = asyncio.get_running_loop(), asyncio.Lock()
+        async with self._asking(), self._gate[1]:  # many first calls at once make one connection
+            self._client = self._client or await self._connect()
         return self._client
 
-    async def wake(self, job: Job, queue: str) -> None:
+    async def _connect(self) -> Client:
+        settings = ClientConfig.load_client_connect_config()
+        self._address = settings["target_host"] = self._address or settings.get("target_host") or "localhost:7233"
+        client = await Client.connect(**settings)
+        # A wrong namespace or key shows only in a request.
+        await client.workflow_service.describe_namespace(
+            DescribeNamespaceRequest(namespace=client.namespace), retry=True
+        )
+        return client
+
+    async def wake(self, job: Job) -> None:
         """Start the run's workflow, or tell the one that is open. The server does either in one step."""
         client = await self.client()
-        async with self.asking():
-            await client.start_workflow(RunWorkflow.run, job, id=job.workflow_id, task_queue=queue, start_signal="wake")
+        async with self._asking():
+            await client.start_workflow(
+                RunWorkflow.run,
+                job,
+                id=job.workflow_id,
+                task_queue=job.queue,
+                start_signal="wake",
+                id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,  # it closes at each pause
+                task_timeout=timedelta(seconds=min(job.lease, 10)),  # how long a dead worker can sit on its task
+            )
 
     async def is_open(self, job: Job) -> bool:
         handle = (await self.client()).get_workflow_handle(job.workflow_id)
-        async with self.asking():
+        async with self._asking():
             return (await handle.describe()).status is WorkflowExecutionStatus.RUNNING
 
     async def trouble(self, job: Job) -> Trouble | None:
         """Why no worker has the run, unless they are merely busy."""
         handle = (await self.client()).get_workflow_handle(job.workflow_id)
-        async with self.asking():
+        async with self._asking():
             try:
                 found = await handle.describe()
                 if found.status is WorkflowExecutionStatus.FAILED:
@@ -77,11 +98,11 @@ class Connection:
             for pending in found.raw_description.pending_activities:
                 if pending.last_failure.application_failure_info.type == REFUSED:
                     return Trouble(pending.last_failure.message)
-            if not await self.has_workers(found.task_queue):
-                return Trouble(f"no worker serves the queue {found.task_queue!r}; start one with `plait worker`")
+            if not await self._has_workers(job.queue):
+                return Trouble(f"no worker serves the queue {job.queue!r}; start one with `plait worker`")
         return None
 
-    async def has_workers(self, queue: str) -> bool:
+    async def _has_workers(self, queue: str) -> bool:
         client = await self.client()
         # A worker with no free slot stops asking for activities, but never for workflow tasks.
         request = DescribeTaskQueueRequest(
@@ -89,12 +110,12 @@ class Connection:
             task_queue=TaskQueue(name=queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
-        async with self.asking():
+        async with self._asking():
             pollers = (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
         return any(time() - poller.last_access_time.seconds < _LONG_POLL_S for poller in pollers)
 
     @asynccontextmanager
-    async def asking(self) -> AsyncIterator[None]:
+    async def _asking(self) -> AsyncIterator[None]:
         """The SDK raises `RuntimeError` for a bad address, setting or certificate, and may retry for long."""
         try:
             async with asyncio.timeout(_PATIENCE_S):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from time import time
 from typing import Any
 
 from plait import errors
-from plait.errors import DispatchError, Paused, PlaitError, RunCancelledError, RunTimeoutError, UsageError
-from plait.events import Event, Pause, Result
+from plait.errors import DispatchError, Paused, PlaitError, ResumeError, RunCancelledError, RunTimeoutError, UsageError
+from plait.events import Discarded, Event, NodeEnd, NodeError, Pause, Result
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes
 from plait.journal.journal import Journal
@@ -18,24 +18,32 @@ from plait.journal.ledger import ledger
 from plait.journal.records import Stopped
 from plait.runtime import body, opening
 from plait.runtime.call import Call, Settings
+from plait.runtime.listeners import dismiss
 from plait.runtime.nesting import Outlet
 from plait.runtime.recording import restored
 from plait.runtime.runs import Runs
 from plait.runtime.scope import CURRENT, Run, Scope
+from plait.runtime.selectors import assigned
+from plait.runtime.watch import Watch
 from plait.streams.feed import Flow
-from plait.temporal.following import Chunks, Events, Fleet, Follower
+from plait.temporal.following import Fleet, Follower
 from plait.temporal.packing import EVENTS, pack, rebuilt
-from plait.temporal.standing import Order, standing, standing_of
+from plait.temporal.relaying import Callbacks, Chunks, Events
+from plait.temporal.standing import Order, Standing, standing, standing_of
 from plait.temporal.workflow import Job
 
-WORKERS_OWN = ("deps", "callbacks")
-RELAYED = [name for name, cls in EVENTS.items() if cls not in (Pause, Result)]
 
-
-def refuse_workers_own(settings: Mapping[str, Any]) -> None:
-    for name in WORKERS_OWN:
+def refuse_workers_own(settings: Mapping[str, Any], *names: str) -> None:
+    for name in names:
         if settings.get(name) is not None:
             raise UsageError(f"{name}= cannot travel to a worker; bind it to the graph that the worker is given")
+
+
+def relayed(wanted: Collection[object]) -> list[str]:
+    """The types of event that a worker must send, for a reader who wants these classes."""
+    if NodeEnd in wanted or Discarded in wanted:  # to know what a lost worker has left open
+        wanted = [*wanted, NodeEnd, NodeError]
+    return [name for name, cls in EVENTS.items() if (cls in wanted or Event in wanted) and cls not in (Pause, Result)]
 
 
 def pack_options(scope: Scope, classes: Classes) -> bytes:
@@ -46,25 +54,39 @@ class Dispatch(Call):
     """All that a local call would refuse is refused here, by the same code, before a worker hears of the run."""
 
     relay: Events | None = None
+    callbacks: Callbacks | None = None
     job: Job | None = None
     """Set once the run is in the store."""
-    since = 0
-    """The run's version when this call joined it."""
 
     def __init__(
         self, fleet: Fleet, plan: Plan, bound: Mapping[str, Any], given: Any, is_stream: bool, settings: Settings
     ) -> None:
-        refuse_workers_own(settings)
-        super().__init__(plan, {k: v for k, v in bound.items() if k not in WORKERS_OWN}, given, is_stream, settings)
+        refuse_workers_own(settings, "deps")
+        # The callbacks that are bound to the graph, like the global ones, are called on the worker.
+        bound, settings = {**bound, "callbacks": None}, settings.copy()
+        self.listening = assigned(settings.pop("callbacks", None) or [], plan, (), deep=True)
+        super().__init__(plan, bound, given, is_stream, settings)
         self.fleet, self.book, self.graph = fleet, ledger(bound["store"]), plan.name
-        self.order = Order(max_steps=settings.get("max_steps"))
+        events = relayed(Callbacks.HEARD if self.listening else ())
+        self.order = Order(queue=fleet.queue, events=events, max_steps=settings.get("max_steps"))
         self.classes = opening.classes_of(plan, bound.get("migrations", ()))
 
     def caller(self) -> None:
         """A remote call is a run of its own, also inside a node."""
 
     async def run(self, outlet: Outlet | None = None) -> Any:
-        self.outlet, self.order.chunks, timeout = outlet, outlet is not None, self.settings.get("timeout")
+        self.outlet, self.order.chunks, failure = outlet, outlet is not None, None
+        try:
+            return await self._run_in_time(self.settings.get("timeout"))
+        except BaseException as error:
+            failure = None if isinstance(error, Paused) else error
+            raise
+        finally:
+            if self.callbacks is not None:
+                self.callbacks.close(failure)
+                await dismiss(self.visit.scope.run.listeners)
+
+    async def _run_in_time(self, timeout: float | None) -> Any:
         try:
             async with asyncio.timeout(timeout) as limit:
                 await self.start()
@@ -80,50 +102,60 @@ class Dispatch(Call):
 
     async def events(self, only: Any, outlet: Outlet) -> None:
         wanted = [only] if isinstance(only, type) else only if isinstance(only, tuple | list | set) else [Event]
-        self.order.events = [name for name in RELAYED if any(each in wanted for each in EVENTS[name].__mro__)]
+        self.order.events = sorted({*self.order.events, *relayed(list(wanted))})
         await super().events(only, outlet)
 
-    def open(self) -> None:
+    async def open(self) -> None:
         run_id = self.settings.get("run_id")
         if self.resumes and run_id not in (None, self.given.run_id):
             raise UsageError(f"{self.given!r} was given together with another run_id")
         CURRENT.set(None)
-        self._open(Scope(Run(self.given.run_id if self.resumes else run_id)), None)
-        scope = self.visit.scope
+        self._open(scope := Scope(Run(self.given.run_id if self.resumes else run_id)), None)
         scope.classes = self.classes
-        if self.sink is not None and scope.watch is not None:
+        if self.sink or self.listening:
+            watch = Watch.widened(None, scope.run, self.listening, self.sink)
+            self.callbacks = Callbacks(watch, self.graph) if self.listening else None
             self.visit.number = next(scope.run.numbers)
-            self.relay = Events(scope.watch, self.visit.number, scope.run.numbers)
+            self.relay = Events(watch, self.visit.number, scope.run.numbers, self.callbacks)
+        await self.fleet.connection.client()  # so that with no server nothing is stored
+        self.identity = await self.fleet.channel.identity()
 
     async def start(self) -> str:
         """Leave the run to the workers, and return its id."""
-        self.open()
+        await self.open()
         run_id = self.visit.scope.run.id
         self.order.options = self.order.options or pack_options(self.visit.scope, self.classes)
-        await self.fleet.connection.client()  # so that with no server nothing is stored
-        if await self._can_join() or await self._enqueue():
-            try:
+        try:
+            if await self._can_join() or await self._enqueue():
                 await self.wake()
-            except DispatchError as error:
-                error.run_id = run_id
-                error.add_note(f"The run is stored, and Resume({run_id!r}) starts it.")
-                raise
+        except ResumeError:
+            with suppress(PlaitError):
+                await self._remind(await standing(self.book, run_id))
+            raise
+        except DispatchError as error:
+            raise self._kept(f"run {run_id!r} has not been started: {error}") from None
         return run_id
 
     async def wake(self) -> None:
         assert self.job is not None
-        await self.fleet.connection.wake(self.job, self.fleet.queue)
+        await self.fleet.connection.wake(self.job)
 
     async def join(self) -> Any:
         """Wait for a run that another call has started."""
-        self.open()
+        await self.open()
         stood = await standing(self.book, self.given.run_id)
-        self._take_up(stood.nonce, stood.order, stood.info.version)
+        await self._remind(stood)
+        self._take_up(stood.nonce, stood.order)
         return await self.follow()
+
+    async def _remind(self, stood: Standing) -> None:
+        """Whoever stored the run may have died before waking its workflow, and this call may be their second try."""
+        if stood.order and stood.is_awaited and not stood.info.owned and stood.info.graph == self.graph:
+            await self.fleet.connection.wake(self._job(stood.nonce, stood.order))
 
     async def follow(self) -> Any:
         assert self.job is not None
-        follower = Follower(self.fleet, self.job, self.order, self.classes, self.since)
+        follower = Follower(self.fleet, self.job, self.order, self.classes)
         follower.events = self.relay
         if self.outlet is None:
             return await body.value_of(self.visit, await self._outcome(follower))
@@ -138,9 +170,11 @@ class Dispatch(Call):
             chunks.feed.end()
 
     async def neglected(self, reason: str) -> DispatchError:
-        run_id = self.visit.scope.run.id
-        remedy = f"The run is kept: Resume({run_id!r}) goes on with it, and runs.cancel gives it up"
-        return self.visit.scope.error(DispatchError, f"nobody drives run {run_id!r}: {reason}. {remedy}")
+        return self._kept(f"nobody drives run {self.visit.scope.run.id!r}: {reason}")
+
+    def _kept(self, trouble: str) -> DispatchError:
+        remedy = f"The run is kept: Resume({self.visit.scope.run.id!r}) goes on with it, and runs.cancel gives it up"
+        return self.visit.scope.error(DispatchError, f"{trouble}. {remedy}")
 
     async def diverged(self) -> None:
         run_id = self.visit.scope.run.id
@@ -171,7 +205,7 @@ class Dispatch(Call):
             return False
         if stood.info.owned or not (stood.order and stood.is_awaited and stood.order.serves(self.order)):
             return False
-        self._take_up(stood.nonce, stood.order, stood.info.version)
+        self._take_up(stood.nonce, stood.order)
         return True
 
     async def _enqueue(self) -> bool:
@@ -180,17 +214,22 @@ class Dispatch(Call):
             async with self.given as chunks:
                 self.given, self.is_stream = Flow.of([chunk async for chunk in chunks]), False
         journal = await (opening.reopen if self.resumes else opening.begin)(self, self.book)
-        self._take_up(journal.nonce, self.order)
         if () in journal.outputs:
-            self.order = Order()
+            self._take_up(journal.nonce, Order())
             return False
+        self._take_up(journal.nonce, self.order)
+        self.order.nonce = journal.nonce
         journal.add(self.order.noted(journal.notes), Stopped("queued", time()))
         await journal.lease.release("queued", *journal.take())
         return True
 
-    def _take_up(self, nonce: str, order: Order | None, since: int = 0) -> None:
-        self.job = Job(self.graph, self.visit.scope.run.id, nonce, self.fleet.channel.store.lease)
-        self.order, self.since = order or self.order, since
+    def _take_up(self, nonce: str, order: Order | None) -> None:
+        self.order = order or self.order
+        self.job = self._job(nonce, self.order)
+
+    def _job(self, nonce: str, order: Order) -> Job:
+        run_id, lease = self.visit.scope.run.id, self.fleet.channel.store.lease
+        return Job(self.graph, run_id, nonce, self.identity, lease, order.queue, order.site is not None)
 
     async def _outcome(self, follower: Follower) -> Any:
         """The output as it is stored, or else what the call raises."""

@@ -11,17 +11,19 @@ import json
 import logging
 from contextlib import suppress
 from functools import partial
-from time import time
+from time import monotonic, time
 from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from plait.errors import (
     CodecError,
     DispatchError,
     LeaseLostError,
     Paused,
+    PlaitError,
+    ResumeError,
     RunBusyError,
     StoreError,
     UnknownRunError,
@@ -39,7 +41,7 @@ from plait.streams.feed import Flow
 from plait.streams.tasks import stop
 from plait.temporal.calls import HostedCall, PlacedCall
 from plait.temporal.catalog import Catalog
-from plait.temporal.channel import Sender
+from plait.temporal.channel import Place, Sender
 from plait.temporal.following import Fleet
 from plait.temporal.packing import EVENTS, pack, pack_error, pack_events
 from plait.temporal.placing import Placer
@@ -50,14 +52,21 @@ logger = logging.getLogger("plait")
 
 MAX_ATTEMPTS = 10
 """How many workers a run may lose without finishing a step. It may be what kills them."""
-_MAX_REFUSALS = 60  # about ten minutes, in which a deployment may bring a worker that fits
+_MAX_REFUSALS = 360  # about an hour, in which a deployment may bring a worker that fits
+_LONGEST_REASON = 2000
 
 
-def refusal(job: Job, reason: object, *, is_final: bool = False) -> ApplicationError:
-    logger.warning("cannot take run %r: %s", job.run_id, reason)
-    is_passing = type(reason) in (StoreError, LeaseLostError)
-    is_final |= not is_passing and activity.info().attempt >= _MAX_REFUSALS
-    return ApplicationError(f"a worker has refused it, since {reason}", type=REFUSED, non_retryable=is_final)
+def refusal(job: Job, error: Exception) -> ApplicationError:
+    """What has Temporal offer the run again later, as it is. A store that is away is waited for without end."""
+    is_known = isinstance(error, PlaitError)
+    logger.warning("cannot take run %r: %s", job.run_id, error, exc_info=None if is_known else error)
+    reason = str(error)[:_LONGEST_REASON] if is_known else f"it raised {type(error).__name__}; its log says more"
+    return ApplicationError(
+        f"a worker has refused it, since {reason}",
+        type=REFUSED,
+        non_retryable=type(error) not in (StoreError, LeaseLostError) and activity.info().attempt >= _MAX_REFUSALS,
+        category=ApplicationErrorCategory.BENIGN,  # or the SDK logs it again, with a traceback
+    )
 
 
 class Look:
@@ -66,7 +75,7 @@ class Look:
     def __init__(self, job: Job, app: Runnable[Any, Any], fleet: Fleet, catalog: Catalog, grace: float) -> None:
         self.job, self.app, self.fleet, self.catalog, self.grace = job, app, fleet, catalog, grace
         self.book = ledger(fleet.channel.store)
-        self.placer = Placer(fleet, catalog, app._plan(), app._bound, partial(self._hand_over, 0))
+        self.placer = Placer(job, app, fleet, catalog, partial(self._hand_over, 0))
 
     async def take(self) -> float | None:
         """Returns the seconds until the next look, or None if only a caller can make the run go on."""
@@ -81,7 +90,7 @@ class Look:
                         raise
         finally:
             if not work.done():
-                self._hand_over(0)
+                minders.append(asyncio.create_task(self._leave(0)))
                 await asyncio.wait([work], timeout=self.job.lease)
             await stop([work, *minders])
 
@@ -90,7 +99,7 @@ class Look:
         why = activity.cancellation_details()
         if why and why.cancel_requested:
             await Runs(self.fleet.channel.store).cancel(self.job.run_id)
-            while (await self.book.info(self.job.run_id)).owned:
+            while await self._is_owned():
                 await asyncio.sleep(0.05)
         elif why and (why.timed_out or why.not_found) and self.call is not None:
             with suppress(DispatchError):
@@ -106,10 +115,15 @@ class Look:
     async def _drain(self) -> None:
         """A run that is being read gets the time to finish, since its next attempt would stream from the start."""
         await activity.wait_for_worker_shutdown()
-        end = time() + self.grace
-        if self.call is not None and self.call.order.streams:
+        if self.call is not None and self.call.order.chunks:
             await asyncio.sleep(self.grace)
-        while not self._hand_over(max(0, end - time())):
+            await self._leave(0)
+        else:
+            await self._leave(self.grace)
+
+    async def _leave(self, grace: float) -> None:
+        end = monotonic() + grace
+        while not self._hand_over(max(0, end - monotonic())):  # it may be just about to take the run
             await asyncio.sleep(0.05)
 
     def _hand_over(self, grace: float) -> bool:
@@ -122,14 +136,17 @@ class Look:
         return hear is not None
 
     async def _attend(self) -> float | None:
-        while True:
-            stood = await self._standing()
+        if await self.fleet.channel.identity() != self.job.store:
+            store = self.fleet.channel.store
+            raise ResumeError(f"its store, {store!r}, is not the caller's; callers and workers must share one store")
+        while stood := await self._standing():
             if stood.stopped and (stood.deadline is None or stood.deadline > time()):
                 return None if stood.deadline is None else max(stood.deadline - time(), 0.05)
             if self.placer.is_leaving:
                 return 0
             if stood.info.owned:
-                await asyncio.sleep(0.25)
+                while not self.placer.is_leaving and await self._is_owned():
+                    await asyncio.sleep(0.25)
                 continue
             try:
                 await (self._drive(stood) if stood.attempts < MAX_ATTEMPTS else self._give_up(stood))
@@ -137,13 +154,19 @@ class Look:
                 await asyncio.sleep(0.05)
             finally:
                 self.call = None
+        return None
 
-    async def _standing(self) -> Standing:
+    async def _standing(self) -> Standing | None:
+        """None if the run has been deleted."""
         with suppress(UnknownRunError):
             if (stood := await standing(self.book, self.job.run_id)).nonce == self.job.nonce:
                 return stood
-        reason = f"its store, {self.fleet.channel.store!r}, does not have it; callers and workers must share one store"
-        raise refusal(self.job, reason, is_final=True)
+        return None
+
+    async def _is_owned(self) -> bool:
+        with suppress(UnknownRunError):
+            return (await self.fleet.channel.head(self.job.run_id)).info.owned
+        return False
 
     async def _drive(self, stood: Standing) -> None:
         order = stood.order or Order()
@@ -153,14 +176,14 @@ class Look:
         resume = Resume(self.job.run_id, version=stood.info.version)
         site, app = order.site, self.app
         call = HostedCall(app, resume, order) if site is None else PlacedCall(app, resume, order, site, self.catalog)
+        if stood.info.status == "running":
+            call.signals = (await self.fleet.channel.head(self.job.run_id)).signals
         self.call, call.host = call, self.placer
-        sender = Sender(self.fleet.channel, self.job.run_id, order.ticket, stood.info.version)
+        sender = Sender(self.fleet.channel, self.job.run_id, Place(order.ticket, stood.info.version))
         try:
             await _relay(call, sender)
         except Paused as pause:
-            if not pause.interrupts and not self.placer.is_leaving:
-                await sender.send(("requeued", b""))
-            elif pause.interrupts and order.streams:
+            if pause.interrupts and order.streams:  # with none, it has been requeued, and its caller goes on waiting
                 await sender.send(("end", b""))
         except Exception as error:
             if isinstance(error, StoreError) or not hasattr(call.visit.scope.run.journal, "lease"):

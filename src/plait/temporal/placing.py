@@ -7,7 +7,7 @@ next finds it again. Its questions are asked as the outer run's, and its answers
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from plait.errors import DispatchError, Paused, RunBusyError, RunExistsError, UnknownRunError, UsageError, show_path
+from plait.events import Event
 from plait.graph.forms import Form
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes, Ref
@@ -29,29 +30,33 @@ from plait.runtime.call import Settings
 from plait.runtime.questions import journal_of, save
 from plait.runtime.recording import classes_for
 from plait.runtime.resume import Resume
+from plait.runtime.runnable import Runnable
 from plait.runtime.visit import PauseSignal, Visit
 from plait.temporal.catalog import Catalog
-from plait.temporal.channel import PLACED
-from plait.temporal.dispatch import RELAYED, Dispatch, pack_options
-from plait.temporal.following import Events, Fleet
+from plait.temporal.channel import PLACED, placed_id
+from plait.temporal.dispatch import Dispatch, pack_options, relayed
+from plait.temporal.following import Fleet
 from plait.temporal.packing import pack
+from plait.temporal.relaying import Events
 from plait.temporal.standing import Order, Site, standing
+from plait.temporal.workflow import Job
 
 
 class Placer:
-    """The host of one attempt at a run. `fleet` is that of the queue which the run itself is on."""
+    """The host of one attempt at a job, whose graph is `app`."""
 
     is_leaving = False
     """Whether the run is about to change workers. Its placed work then goes on."""
     has_placed = False
 
     def __init__(
-        self, fleet: Fleet, catalog: Catalog, plan: Plan, bound: Mapping[str, Any], restart: Callable[[], object]
+        self, job: Job, app: Runnable[Any, Any], fleet: Fleet, catalog: Catalog, restart: Callable[[], object]
     ) -> None:
-        self.fleet, self.catalog, self.plan, self.bound, self.restart = fleet, catalog, plan, bound, restart
+        self.job, self.fleet, self.catalog, self.restart = job, fleet, catalog, restart
+        self.plan, self.bound = app._plan(), app._bound
 
     def place(self, visit: Visit, queue: str, form: Form, value: Any) -> Any:
-        if queue == self.fleet.queue:  # it is there already, and to wait for a slot there might be to wait for ever
+        if self.job.is_placed and queue == self.job.queue:  # to wait for a slot beside its own might be for ever
             return nesting.start(visit, value) if form.style == "graph" else body.start(visit, form, value)
         self.has_placed = True
         work = partial(self._work, visit, queue, form, value)
@@ -65,7 +70,7 @@ class Placer:
         classes = classes_at(visit, form, site)
         given = [chunk async for chunk in value] if form.takes_stream and not site.function else value
         packed = pack(given, classes)
-        run_id = f"{journal.key(visit.address, journal.fingerprint(given))}:{site.run_id}"
+        run_id = placed_id(journal.key(visit.address, journal.fingerprint(given)), site.run_id)
         await journal.lease.write((), ())  # a write is fenced, so an owner that has been replaced places nothing
         piece = _Piece(self, visit, queue, packed, run_id)
         piece.classes, piece.order.site, piece.order.options = classes, site, pack_options(visit.scope, classes)
@@ -110,7 +115,7 @@ class _Piece(Dispatch):
         super().__init__(fleet, _as_placed(placer.plan), placer.bound, packed, False, Settings(run_id=run_id))
         self.placer, self.holder, self.run_id, self.graph = placer, holder, run_id, placer.plan.name
         if (watch := holder.scope.watch) is not None and watch.sinks:
-            self.order.events = RELAYED
+            self.order.events = relayed([Event])
             self.relay = Events(watch, holder.origin.number, holder.scope.run.numbers)
 
     async def start(self) -> str:
@@ -128,8 +133,10 @@ class _Piece(Dispatch):
         self.given, self.resumes = Resume(self.run_id, answers, version=stood.info.version), True
         if stood.stopped and answers is not None:
             return await super().start()
-        self.open()
-        self._take_up(stood.nonce, stood.order if stood.is_awaited else Order(site=self.order.site))
+        await self.open()
+        self._take_up(
+            stood.nonce, stood.order if stood.is_awaited else Order(queue=self.fleet.queue, site=self.order.site)
+        )
         if not stood.stopped:
             await self.wake()  # whoever stored it may have died before it could
         return self.run_id

@@ -43,16 +43,26 @@ class TemporalRunnable(Runnable[In, Out]):
 
     async def start(self, input: In | Resume, /, **settings: Unpack[Settings]) -> str:
         """Start or resume a run without waiting for it, and return its id. `submit` only stores one."""
-        if settings.get("timeout") is not None:
-            raise UsageError("timeout= bounds a call that waits, and start() does not; use runs.cancel()")
+        for name in ("timeout", "callbacks"):
+            if settings.get(name) is not None:
+                raise UsageError(f"{name}= is for a call that waits for its run, and start() does not")
         return await apart(self._call(input, False, settings).start())
 
     async def result(self, run_id: str) -> Out:
         """Wait until a started run stops, and end as `invoke` would. To stop waiting does not stop the run."""
         return await apart(self._call(Resume(run_id), False, {}).join())  # type: ignore[no-any-return]
 
+    def detach(self, run_id: str) -> bool:
+        """Stop waiting for a run, and let it go on. Returns whether a call of this object was waiting.
+
+        Each such call raises `Paused` with no interrupts. To cancel the call would cancel the run too.
+        """
+        for follower in (followers := [*self._fleet.followers.get(run_id, ())]):
+            follower.leave()
+        return bool(followers)
+
     def bind(self, **binding: Unpack[Binding]) -> Self:
-        refuse_workers_own(binding)
+        refuse_workers_own(binding, "deps", "callbacks")
         bound, fleet = super().bind(**binding), self._fleet
         bound._fleet = Fleet(fleet.connection, Channel(bound.store), fleet.queue, fleet.patience)
         return bound

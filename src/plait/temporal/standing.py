@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from plait.journal.records import Noted, Question, Record, Resumed, Started, Sto
 from plait.journal.store import RunInfo
 
 _NOTE = "plait.temporal"
+_MISHAPS = (StoreError.__name__, LeaseLostError.__name__, asyncio.CancelledError.__name__)
+"""A run that ends of these has not stopped: its store has failed, or its worker's event loop was torn down."""
 
 
 class Site(msgspec.Struct):
@@ -40,6 +43,9 @@ class Order(msgspec.Struct, omit_defaults=True):
 
     ticket: str = msgspec.field(default_factory=lambda: os.urandom(16).hex())
     """What the caller's messages are found under in the channel."""
+    nonce: str = ""
+    """That of its run. A fork has a copy of the order, which is not meant for it."""
+    queue: str = ""
     chunks: bool = False
     events: list[str] = []
     """The types of event that are wanted."""
@@ -53,7 +59,7 @@ class Order(msgspec.Struct, omit_defaults=True):
 
     def serves(self, other: Order) -> bool:
         """Whether a caller with the other order loses nothing by following this one."""
-        is_plain = not other.max_steps and not other.options
+        is_plain = other.queue == self.queue and not other.max_steps and not other.options
         return is_plain and self.chunks >= other.chunks and set(self.events) >= set(other.events)
 
     def noted(self, notes: dict[str, str]) -> Noted:
@@ -98,12 +104,14 @@ def standing_of(info: RunInfo, past: Sequence[Record]) -> Standing:
                     note, is_awaited = record.notes[_NOTE], True
             case Resumed():
                 stopped, attempts = None, attempts + 1
-            case Stopped(failure=failure) if failure and failure.kind in (StoreError.__name__, LeaseLostError.__name__):
-                pass  # the store's fault, so another attempt follows
+            case Stopped(failure=failure) if failure and failure.kind in _MISHAPS:
+                pass
             case Stopped(status=status) if status != "queued":
                 stopped, is_awaited, attempts = record, False, 0
             case _:
                 stopped, attempts = None, 0
     order = None if note is None else msgspec.json.decode(note, type=Order)
+    if order is not None and order.nonce != nonce:
+        order, is_awaited = None, False
     questions = Journal(Values(), past).questions() if stopped and stopped.status == "paused" else []
     return Standing(info, nonce, stopped, questions, order, is_awaited, attempts)

@@ -8,12 +8,13 @@ import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
+from time import monotonic
 from typing import Self, TypedDict, Unpack
 
 from temporalio import activity, worker
 from temporalio.client import Client
 
-from plait.errors import PlaitError, StoreError, UsageError
+from plait.errors import ResumeError, StoreError, UsageError
 from plait.runtime.runnable import Runnable
 from plait.runtime.runs import Runs
 from plait.streams.tasks import stop, wait_out
@@ -23,7 +24,7 @@ from plait.temporal.connection import DEFAULT_QUEUE, Connection
 from plait.temporal.driving import Look, refusal
 from plait.temporal.following import Fleet
 from plait.temporal.remote import check_settings
-from plait.temporal.workflow import DRIVE, Job, RunWorkflow
+from plait.temporal.workflow import DRIVE, Job, RunWorkflow, activity_queue
 
 logger = logging.getLogger("plait")
 
@@ -61,10 +62,9 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         client = await self._connection.client()
-        await self._connection.has_workers(self._queues[0])  # a wrong namespace or key shows only in a request
         for channel in self._channels.values():
-            await channel.sweep()
-        self._pollers = [self._poller(client, queue) for queue in self._queues]
+            await channel.identity()  # so that a store which cannot be reached shows now
+        self._pollers = [self._poller(client, queue, placed) for queue in self._queues for placed in (False, True)]
         self._tasks = [asyncio.create_task(poller.run()) for poller in self._pollers]
         self._sweeper = asyncio.create_task(self._sweep())
         logger.info("serving %s on %s", ", ".join(self._catalog.targets), ", ".join(self._queues))
@@ -98,12 +98,12 @@ class Worker:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _poller(self, client: Client, queue: str) -> worker.Worker:
+    def _poller(self, client: Client, queue: str, is_placed: bool) -> worker.Worker:
         lease = min(channel.store.lease for channel in self._channels.values())
         return worker.Worker(
             client,
-            task_queue=queue,
-            workflows=[RunWorkflow],
+            task_queue=activity_queue(queue, is_placed),
+            workflows=[] if is_placed else [RunWorkflow],
             activities=[self._drive],
             max_concurrent_activities=self._concurrency,
             # A cached workflow's next task would wait ten seconds for this worker, were it to die.
@@ -120,30 +120,35 @@ class Worker:
             app = self._catalog.find(job.graph)
             if not isinstance(app, Runnable) or app.store is None:
                 raise UsageError(f"its {job.graph!r} has no store")
-            fleet = Fleet(self._connection, self._channels[app.store], activity.info().task_queue, self._patience)
+            fleet = Fleet(self._connection, self._channels[app.store], job.queue, self._patience)
             look = Look(job, app, fleet, self._catalog, self._grace)
             seconds = await look.take()
-        except PlaitError as error:  # a run's own errors do not get here
+        except Exception as error:  # a run's own errors do not get here
             raise refusal(job, error) from None
         if look.placer.has_placed:
             self._has_leftovers.set()
         return seconds
 
     async def _sweep(self) -> None:
+        """Delete placed work soon after its run has finished, and old messages now and then."""
+        due = 0.0
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_leftovers.wait(), _SWEEP_S)
+            if is_due := monotonic() >= due:
+                due = monotonic() + _SWEEP_S
             self._has_leftovers.clear()
             for channel in self._channels.values():
                 try:
-                    spent = await channel.sweep()
+                    if is_due:
+                        await channel.forget()
+                    for run_id in await channel.spent():
+                        with suppress(ResumeError):  # another worker sweeps too
+                            await Runs(channel.store).delete(run_id)
                 except StoreError as error:
                     logger.warning("cannot delete what finished runs have left: %s", error)
-                    continue
-                for run_id in spent:
-                    with suppress(PlaitError):  # another worker sweeps too
-                        await Runs(channel.store).delete(run_id)
             await asyncio.sleep(1)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_S):
+                    await self._has_leftovers.wait()
 
 
 class WorkerOptions(TypedDict, total=False):

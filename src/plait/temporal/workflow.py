@@ -11,7 +11,7 @@ DRIVE = "plait.drive"
 REFUSED = "Refused"
 """The type of the failure with which a worker turns a run down."""
 
-_HISTORY = 200  # events; every workflow task replays them, since no worker keeps a workflow in memory
+_HISTORY = 100  # events; every workflow task replays them, since no worker keeps a workflow in memory
 _RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=10))
 
 
@@ -21,12 +21,22 @@ class Job:
     run_id: str
     nonce: str
     """Tells the run from one of the same id in another store, or from one that was deleted."""
+    store: str
+    """The identity of the store that has it."""
     lease: float
     """A silent worker is given up when its lease has run out too."""
+    queue: str
+    is_placed: bool
 
     @property
     def workflow_id(self) -> str:
-        return f"{self.run_id}#{self.nonce}"
+        """It has the queue, since a workflow cannot leave one that nobody serves. The server takes 1,000 bytes."""
+        return f"{self.run_id[:100]}#{self.nonce}@{self.queue}"
+
+
+def activity_queue(queue: str, is_placed: bool) -> str:
+    """Placed work has slots of its own, or the runs that wait for it could take them all."""
+    return f"{queue}/placed" if is_placed else queue
 
 
 @workflow.defn(name="PlaitRun", sandboxed=False)
@@ -46,6 +56,7 @@ class RunWorkflow:
             seconds: float | None = await workflow.execute_activity(
                 DRIVE,
                 job,
+                task_queue=activity_queue(job.queue, job.is_placed),
                 heartbeat_timeout=timedelta(seconds=job.lease),
                 start_to_close_timeout=timedelta(days=3650),  # one is required, and a run may take any time
                 retry_policy=_RETRIES,
