@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from plait.graph.forms import Form, Table
 from plait.runtime import body, performing, threads
 from plait.runtime.context import Context
-from plait.runtime.endpoints import Reply
+from plait.runtime.endpoints import Endpoint, Reply
 from plait.runtime.scope import CURRENT
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams import Stream
@@ -75,7 +75,7 @@ class Attempt(Visit):
     stand_in: StandIn | None = None
     veils: Sequence[Veil] = ()
 
-    def __init__(self, visit: Visit, ctx: Context[Any, Any]) -> None:
+    def __init__(self, visit: Visit, ctx: Context[Any, Any] | None) -> None:
         self.scope, self.node, self.form, self.after = visit.scope, visit.node, visit.form, visit.after
         self.parent = self.base = visit
         if visit.successes:
@@ -117,11 +117,30 @@ def attempt(value: Any, ctx: Context[Any, Any]) -> Reply:
     return Reply((_streamed if form.gives_stream else _plain)(visit, ctx, value), visit, form.gives_stream)
 
 
+async def idly(endpoint: Endpoint, visit: Visit, value: Any) -> Any:
+    """`_plain`, cut down for a brisk node's first attempt. Its idle middleware is entered only if that fails."""
+    own, form = Attempt(visit, None), visit.form
+    CURRENT.set(own)
+    try:
+        output = await form.call(value, Context(own, form.state_type))
+        if own.owned or own.paused:
+            await own.release()
+        return output
+    except BaseException as error:
+        await own.fail(visit, error)
+        if not isinstance(error, Exception):
+            raise
+    finally:
+        own.closed = True
+        CURRENT.set(visit)
+    return await endpoint(value, Context(visit, form.state_type))
+
+
 async def _plain(visit: Visit, ctx: Context[Any, Any], value: Any) -> Any:
     """Every turn of an agent comes through here, so what is seldom needed is skipped with a test."""
     if visit.paused:
         raise PauseSignal
-    if visit.failure is not None and not visit.attempts:  # one that was made while the middleware was idle
+    if visit.failure is not None and not visit.attempts:  # that of the attempt which `idly` has made
         visit.attempts = 1
         raise visit.failure
     own, outside = Attempt(visit, ctx), CURRENT.get()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.graph.forms import Form
 from plait.graph.plan import PlanNode
-from plait.runtime import body, routing, threads
+from plait.runtime import attempts, body, routing, threads
 from plait.runtime.context import Context
 from plait.runtime.jobs import SLICE_S
 from plait.runtime.scope import CURRENT, cancels
@@ -147,22 +147,17 @@ class Rows:
         return output
 
     async def _briskly(self, node: PlanNode, value: Any) -> Any:
-        """`perform` for a brisk node. Its middleware is idle, so that is entered only if the node fails."""
+        """`perform` for a brisk node. Any middleware that it has is idle."""
         visit = self.visit = Visit(self.scope, node, self.parent)
         assert node.brisk is not None
         form = visit.form = node.brisk
         CURRENT.set(visit)
         if node.pre is not None:
             value = _hooked(visit, node.pre, value)
-        try:
+        if endpoint := self.scope.wiring and self.scope.wiring.endpoints.get(node.index):
+            output = await attempts.idly(endpoint, visit, value)
+        else:
             output = await form.call(value, Context(visit, form.state_type))
-        except Exception as error:
-            if not (endpoint := self.scope.wiring and self.scope.wiring.endpoints.get(node.index)):
-                raise
-            await visit.release(error)
-            visit.failure, visit.counts = error, None
-        if visit.failure is not None and endpoint:
-            output = await endpoint(value, Context(visit, form.state_type))
         if node.post is None:
             return output
         if visit.owned or visit.paused:
