@@ -1,14 +1,19 @@
 import random
 import re
+import traceback
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import msgspec
 import pytest
 from pydantic import BaseModel
 
-from plait import Context, NodeRunError, concat
+from plait import Chain, Context, NodeRunError, concat
+from plait.callbacks import Absent, loggable
 from plait.errors import UsageError
 from plait.events import Chunk
 from plait.messages import Message, Reasoning, ToolCall, Usage
@@ -17,7 +22,7 @@ from plait.models import UnavailableError
 from plait.streams import register_concat
 from plait.testing import ScriptedModel
 from tests.support.programs import CALL_FORMS, call
-from tests.support.watching import Log, listed, wrapped
+from tests.support.watching import Log, cause_of, listed, wrapped
 
 PIN = r"pin-\d+"
 
@@ -121,6 +126,49 @@ async def test_nested_values_are_redacted_and_the_original_is_left_alone():
     original = nested("pin-1")
     assert await wrapped(lambda value: value, redact(PIN, replacement="#")).invoke(original) == nested("#")
     assert original == nested("pin-1")
+
+
+class Plain:
+    def __init__(self, text):
+        self.text = text
+
+
+class Slotted:
+    __slots__ = ("text",)
+    __init__ = Plain.__init__
+
+
+class Packed(msgspec.Struct, frozen=True):
+    text: str
+
+
+@pytest.mark.parametrize("holder", [Plain, Slotted, Packed, lambda text: SimpleNamespace(text=text)])
+async def test_any_objects_attributes_are_redacted(holder):
+    original = holder("pin-1")
+    (clean,) = await wrapped(lambda value: deque([value]), redact(PIN)).invoke(original)
+    assert (clean.text, original.text) == ("[redacted]", "pin-1")
+
+
+async def test_a_value_that_contains_itself_fails_as_an_output_and_is_hidden_inside():
+    cycle = ["pin-1"]
+    cycle.append(cycle)
+    assert "contains itself" in str(await cause_of(wrapped(lambda _: cycle, redact(PIN)).invoke("")))
+    app = wrapped(Chain().then(lambda _: cycle, name="inner").then(len).compile(), redact(PIN))
+    assert await app.invoke("", callbacks=(log := Log())) == 2
+    assert log.at("node", "inner")[-1] == ("end", Absent.PRIVATE)
+
+
+@pytest.mark.parametrize("form", CALL_FORMS)
+async def test_its_error_is_not_for_the_log_even_if_nobody_watches(form):
+    async def refuse(text: str) -> AsyncIterator[str]:
+        yield "so far"
+        raise ValueError(text)
+
+    with pytest.raises(NodeRunError) as caught:
+        await call(wrapped(refuse, redact(PIN)), form, "pin-1")
+    safe = loggable(caught.value)
+    assert (safe.kind, safe.path) == ("ValueError", ("node",))
+    assert "pin-1" not in "".join(traceback.format_exception(safe))
 
 
 async def test_dict_chunks_are_redacted_key_by_key():

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
+from inspect import ismemberdescriptor
 from itertools import zip_longest
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from plait.errors import ConcatError
+from msgspec import Struct, structs
+
+from plait.errors import ConcatError, UsageError
 from plait.messages import Message, Part, Reasoning, ToolCall
 from plait.middleware.scanning import Rule, Scanner
 from plait.streams import concat
@@ -26,8 +31,14 @@ class Scrubber:
         self.rules = rules
 
     def __call__(self, value: Any) -> Any:
+        try:
+            return self._clean(value)
+        except RecursionError:
+            raise UsageError("redact cannot read a value that contains itself, or is nested so deeply") from None
+
+    def _clean(self, value: Any) -> Any:
         match value:
-            case Enum():
+            case None | int() | float() | bytes() | Enum():
                 return value
             case str():
                 clean = value
@@ -40,26 +51,26 @@ class Scrubber:
             case Mapping():
                 keys, values = self._each(value.keys()), self._each(value.values())
                 return dict(zip(keys or value, values or value.values(), strict=True)) if keys or values else value
-            case list() | tuple() | set() | frozenset():
+            case list() | tuple() | set() | frozenset() | deque():
                 items = self._each(value)
                 return value if items is None else getattr(value, "_make", type(value))(items)
         return self._record(value)
 
     def _each(self, values: Any) -> list[Any] | None:
         """None if nothing has changed."""
-        clean = [self(each) for each in values]
+        clean = [self._clean(each) for each in values]
         return clean if any(new is not old for new, old in zip(clean, values, strict=True)) else None
 
     def _record(self, value: Any) -> Any:
         is_model = hasattr(type(value), "model_copy")
-        if not is_model and (not is_dataclass(value) or isinstance(value, type)):
-            return value
-        old = dict(value) if is_model else {field.name: getattr(value, field.name) for field in fields(value)}
-        changes = {name: new for name, field in old.items() if (new := self(field)) is not field}
+        old = dict(value) if is_model else _attributes(value)
+        changes = {name: new for name, field in old.items() if (new := self._clean(field)) is not field}
         if not changes:
             return value
         if is_model:
             return value.model_copy(update=changes)
+        if isinstance(value, Struct):
+            return structs.replace(value, **changes)
         value = copy(value)
         for name, new in changes.items():
             object.__setattr__(value, name, new)
@@ -87,6 +98,18 @@ class Scrubber:
             if (clean := self(data)) is not data:
                 return json.dumps(clean, ensure_ascii=False)
         return text
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The fields of a record, or the public attributes of any other object but a class, a function or a module."""
+    if isinstance(value, type | FunctionType | MethodType | ModuleType):
+        return {}
+    if (declared := getattr(type(value), "__struct_fields__", None)) is None and is_dataclass(value):
+        declared = [field.name for field in fields(value)]
+    if declared is None:
+        slots = [name for cls in type(value).__mro__ for name, each in vars(cls).items() if ismemberdescriptor(each)]
+        declared = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
+    return {name: getattr(value, name, None) for name in declared}
 
 
 class Sieve:
