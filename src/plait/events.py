@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Any, ClassVar
 
@@ -25,6 +26,8 @@ __all__ = [
     "Result",
     "jsonable",
 ]
+
+_OPENED_DEPTH = 16
 
 
 @dataclass(slots=True)
@@ -132,12 +135,34 @@ def jsonable(value: Any) -> Any:
             return {name: jsonable(field) for name, field in value._asdict().items()}
         case (Interrupt(), *_):
             return list(map(jsonable, value))
+    return _converted(value, {}, _OPENED_DEPTH)
+
+
+def _converted(value: Any, opened: dict[int, Any], depth: int) -> Any:
+    """What cannot be converted whole is opened, once, so that only the part at fault is lost."""
     from msgspec import to_builtins
 
-    try:
-        return json.loads(json.dumps(to_builtins(value, str_keys=True, enc_hook=_simpler)), parse_constant=str)
-    except Exception:  # such as a cycle, a tuple as a key, or a serializer that raises
+    if id(value) in opened:
         return _type_name(value)
+    with suppress(Exception):  # such as a cycle, a tuple as a key, or a serializer that raises
+        return json.loads(json.dumps(to_builtins(value, str_keys=True, enc_hook=_simpler)), parse_constant=str)
+    if depth:
+        opened[id(value)] = value
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            return [_converted(each, opened, depth - 1) for each in value]
+        if (parts := _parts(value)) is not None:
+            keys = [_converted(key, opened, 0) for key in parts]
+            return {
+                key if isinstance(key, str) else json.dumps(key): _converted(each, opened, depth - 1)
+                for key, each in zip(keys, parts.values(), strict=True)
+            }
+    return _type_name(value)
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    return value if isinstance(value, Mapping) else None
 
 
 def _simpler(value: Any) -> Any:

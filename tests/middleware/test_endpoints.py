@@ -123,8 +123,7 @@ async def test_a_stream_that_middleware_leaves_unread_is_closed():
 
     def first(next):
         async def endpoint(value, ctx):
-            async for chunk in next(value, ctx):
-                return chunk
+            return await anext(aiter(next(value, ctx)))
 
         return endpoint
 

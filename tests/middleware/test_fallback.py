@@ -55,7 +55,8 @@ async def test_each_alternative_has_its_own_retries_and_the_last_error_is_raised
     first, second = down(), ScriptedModel(lambda _: last)
     second.attributes = {"model": "second"}
     app = wrapped(first, fallback(second), retry(2, delay=0))
-    assert await cause_of(app.invoke("hi", callbacks={"node": (log := Log())})) is last
+    log = Log()
+    assert await cause_of(app.invoke("hi", callbacks={"node": log})) is last
     starts = [(node.attempt, node.attributes.get("model")) for method, node, _ in log.calls if method == "start"]
     assert starts == [(1, None), (2, None), (3, "second"), (4, "second")]
 

@@ -1,6 +1,8 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 from urllib.error import HTTPError
 
 import pytest
@@ -49,6 +51,16 @@ async def test_retry_after_is_waited_out_unless_it_is_too_long(error, waits):
     assert await cause_of(wrapped(failing(error), retry(max_delay=5)).invoke(0)) is error
     assert waits == [7]
     getattr(error, "close", lambda: None)()
+
+
+@pytest.mark.parametrize(
+    "header", [timedelta(seconds=30), "nan", "soon", "-5", "Wed, 21 Oct 2015 07:28:00 GMT"], ids=str
+)
+async def test_retry_after_may_be_a_date_and_nonsense_is_ignored(header, waits):
+    error, is_ahead = OSError(), isinstance(header, timedelta)
+    error.headers = {"Retry-After": format_datetime(datetime.now(UTC) + header) if is_ahead else header}
+    await wrapped(failing(error), retry(delay=1)).invoke(0)
+    assert 20 < waits[0] <= 30 if is_ahead else 0.5 <= waits[0] <= 1
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,11 @@ def test_any_value_becomes_json():
     assert jsonable(value) == {"1": ["aGk=", ["red"], "NaN"], "at": "a/b", "lone": "\ud800", "rest": "<list_iterator>"}
     assert list(unread) == [1]
     login = Login(day=date(2020, 1, 2), password="x", homePage="https://example.com/")
-    assert jsonable(login) == {"day": "2020-01-02", "password": "<SecretStr>", "homePage": "https://example.com/"}
-    assert jsonable(cycle) == "<list>"
+    assert jsonable(login) == {"day": "2020-01-02", "password": "**********", "homePage": "https://example.com/"}
+    assert jsonable(cycle) == ["<list>"]
+    assert jsonable({"kept": 1, "grid": {(0, 1): "a"}, "cycle": [cycle, 2]}) == {
+        "kept": 1,
+        "grid": {"[0, 1]": "a"},
+        "cycle": [["<list>"], 2],
+    }
     assert jsonable([Message.user("hi")])[0]["parts"] == ["hi"]

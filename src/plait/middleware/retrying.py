@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import random
 from dataclasses import dataclass
+from datetime import timedelta
+from time import time
 from typing import Any
 
 from plait.middleware.checks import check_count, check_seconds
@@ -55,10 +57,15 @@ class _Backoff:
 
 def _asked_for(error: Exception) -> float:
     """The seconds in the error's `retry_after`, or in the header of the response that it carries."""
+    from email.utils import mktime_tz, parsedate_tz
+
     headers = getattr(getattr(error, "response", error), "headers", None) or {}
     try:
-        return float(getattr(error, "retry_after", None) or headers.get("Retry-After") or 0)
-    except (TypeError, ValueError):
+        asked = getattr(error, "retry_after", None) or headers.get("Retry-After") or 0
+        if isinstance(asked, str) and (date := parsedate_tz(asked)):
+            return mktime_tz(date) - time()
+        return max(0, asked.total_seconds() if isinstance(asked, timedelta) else float(asked))
+    except (AttributeError, OverflowError, TypeError, ValueError):
         return 0
 
 
