@@ -132,12 +132,18 @@ async def microseconds(job: Job, size: int) -> float:
     return (time.process_time() - start) / size * 1e6
 
 
+async def best_of(jobs: list[Job], size: int) -> list[float]:
+    """The jobs take turns, so that a busy spell of the machine falls on all. Each warms up again in its turn."""
+    rounds = [[min([await microseconds(job, size) for _ in range(4)]) for job in jobs] for _ in range(ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 async def compare() -> bool:
     """Print the table, and say whether every row meets its target."""
     print(f"{'µs of CPU for':<28}{'Plait':>8}{'LangGraph':>11}{'faster':>9}{'target':>8}")
     is_met = True
     for name, (make, size, target) in WORKLOADS.items():
-        plait, *peers = [min([await microseconds(job, size) for _ in range(ROUNDS)]) for job in make()]
+        plait, *peers = await best_of(make(), size)
         is_met &= min(peers) / plait >= target
         print(f"{name:<28}{plait:>8.2f}{min(peers):>11.2f}{min(peers) / plait:>8.1f}x{target:>7}x")
     return is_met

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from plait.errors import Path, UsageError, suggest
 from plait.graph.definition import Node, name_of
@@ -31,6 +31,21 @@ class Selector(NamedTuple):
         if len(path) <= depth or path[:depth] != self.prefix:
             return False
         return kind == self.last or (path[depth] == self.last and (self.deep or len(path) == depth + 1))
+
+
+class Chooser(Generic[T]):
+    """Finds the things that are for a node, in their order, without asking every selector."""
+
+    def __init__(self, pairs: Sequence[tuple[Selector | None, T]]) -> None:
+        self._pairs = pairs
+        self._by_last: dict[str | None, list[int]] = {}
+        for number, (selector, _) in enumerate(pairs):
+            self._by_last.setdefault(selector.last if selector else None, []).append(number)
+
+    def __call__(self, path: Path, kind: str) -> list[T]:
+        numbers = sorted(number for last in {None, kind, *path} for number in self._by_last.get(last, ()))
+        pairs = map(self._pairs.__getitem__, numbers)
+        return [thing for selector, thing in pairs if not selector or selector.matches(path, kind)]
 
 
 def select(plan: Plan, at: Path, key: Key, *, deep: bool | None) -> Selector:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import count
+from types import MappingProxyType
 from typing import Any
 
 from plait.callbacks import Absent, Callback, NodeRun, PrivateError
@@ -14,11 +15,13 @@ from plait.runtime.attempts import Attempt, Veil
 from plait.runtime.listeners import Listener
 from plait.runtime.privacy import shown, shown_error
 from plait.runtime.scope import Run
-from plait.runtime.selectors import Selector
+from plait.runtime.selectors import Chooser, Selector
 from plait.runtime.sinks import Sink
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams import Stream
 from plait.streams.feed import Cursor, Flow
+
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 
 
 class _Watched(NodeRun):
@@ -38,7 +41,7 @@ class Watch:
 
     def __init__(self, listeners: Sequence[tuple[Selector | None, Listener]], sinks: Sequence[Sink]) -> None:
         self.listeners, self.sinks = listeners, sinks
-        self._is_selective = any(selector for selector, _ in listeners)
+        self._choose = Chooser(listeners) if any(selector for selector, _ in listeners) else None
         self._all = list(dict.fromkeys(listener for _, listener in listeners))
         self._taps = any(name.startswith("on_stream") for each in self._all for name in each.methods)
 
@@ -62,18 +65,19 @@ class Watch:
         if attempt is not None:
             node._inner_veils = (*attempt.veils, *node._veils)
             if attempt.stand_in:
-                node.attributes = getattr(attempt.stand_in.body, "attributes", {})
+                node.attributes = getattr(attempt.stand_in.body, "attributes", _NO_ATTRIBUTES)
         input = shown(value, visit.private_input, node._veils)
         for listener in node._listeners:
             listener.tell("on_start", node, input)
         if self._taps and not node._veils:
             self._tap(visit, node, value)
-        if self.sinks and self._put(NodeStart(*_place(visit), node.attempt, input)):
+        if self.sinks and self._put(NodeStart(node.run_id, node.path, node.kind, _number(visit), node.attempt, input)):
             await self.make_room()
 
     def ended(self, visit: Visit, output: Any) -> None:
-        if visit.watched is not None and visit.failure is None:
-            self._close(visit, None, shown(output, visit.private_output, self._open(visit)._veils))
+        node: Any = visit.watched
+        if node is not None and visit.failure is None:
+            self._end(visit, node, shown(output, visit.private_output, node._veils))
             return
         self._close(visit, visit.failure, None)
         node = self._describe(visit, 0)
@@ -126,11 +130,7 @@ class Watch:
             return
         node, visit.watched, visit.failure = self._open(visit), None, None
         if error is None or isinstance(error, PauseSignal):
-            output = output if error is None else Absent.PAUSED
-            for listener in node._listeners:
-                listener.tell("on_end", node, output)
-            if self.sinks:
-                self._put(NodeEnd(*_place(visit), node.attempt, output))
+            self._end(visit, node, output if error is None else Absent.PAUSED)
         elif isinstance(error := shown_error(error, visit, bool(node._inner_veils)), PrivateError) and sys.exception():
             try:
                 raise error  # so that it, and not the real one, is what `logger.exception` finds in a callback
@@ -139,6 +139,13 @@ class Watch:
                 self._report(visit, node, error)
         else:
             self._report(visit, node, error)
+
+    def _end(self, visit: Visit, node: _Watched, output: Any) -> None:
+        visit.watched = None
+        for listener in node._listeners:
+            listener.tell("on_end", node, output)
+        if self.sinks:
+            self._put(NodeEnd(node.run_id, node.path, node.kind, _number(visit), node.attempt, output))
 
     def _report(self, visit: Visit, node: _Watched, error: BaseException) -> None:
         for listener in node._listeners:
@@ -177,22 +184,23 @@ class Watch:
             if type(above) is Attempt:
                 veils = (*veils, *above.veils)
             above = above.parent
-        plan_node, run, parent = visit.node, visit.scope.run, self._open(above) if above else None
-        attributes = getattr(plan_node.spec.body, "attributes", {})
-        node = _Watched(visit.path, plan_node.name, plan_node.kind, run.id, attempt, parent, attributes, run.notes)
+        parent: Any = above and above.watched
+        path, plan_node, run = visit.path, visit.node, visit.scope.run
+        attributes = getattr(plan_node.spec.body, "attributes", _NO_ATTRIBUTES)
+        node = _Watched(path, plan_node.name, plan_node.kind, run.id, attempt, parent, attributes, run.notes)
         if veils or (parent and parent._veils):
             node._veils = node._inner_veils = (*veils, *(parent._veils if parent else ()))
         if self.listeners:
-            chosen = self._chosen(node.path, node.kind) if self._is_selective else self._all
+            chosen = dict.fromkeys(self._choose(path, node.kind)) if self._choose else self._all
             node._listeners = [listener for listener in chosen if not listener.queue or listener.has_room()]
         return node
 
-    def _chosen(self, path: Path, kind: str) -> Sequence[Listener]:
-        return list({each: None for selector, each in self.listeners if not selector or selector.matches(path, kind)})
+
+def _number(visit: Visit) -> int:
+    if not visit.number:
+        visit.number = next(visit.scope.run.numbers)
+    return visit.number
 
 
 def _place(visit: Visit) -> tuple[str, Path, str, int]:
-    run = visit.scope.run
-    if not visit.number:
-        visit.number = next(run.numbers)
-    return run.id, visit.path, visit.node.kind, visit.number
+    return visit.scope.run.id, visit.path, visit.node.kind, visit.number or _number(visit)

@@ -12,7 +12,7 @@ from plait.graph.plan import Plan
 from plait.runtime import attempts
 from plait.runtime.context import Context
 from plait.runtime.endpoints import Endpoint, Middleware, Reply
-from plait.runtime.selectors import Selector, assigned, listed
+from plait.runtime.selectors import Chooser, Selector, assigned, listed
 
 Rules = Sequence[tuple[Selector, Middleware]]
 
@@ -28,11 +28,11 @@ class Wiring:
         self.is_idle = True
         """Whether all its middleware has nothing to do for as long as brisk nodes succeed."""
         self._inner: WeakKeyDictionary[Plan, dict[str, Wiring]] = WeakKeyDictionary()
+        choose = Chooser([*inherited, *own])
         for node in plan.nodes[2:]:
-            at = (*path, node.name)
-            chosen = [each for where, each in (*inherited, *own) if not where or where.matches(at, node.kind)]
-            if (chosen or node.spec.middleware) and node.kind != "passthrough":
-                self.endpoints[node.index] = _chain(chosen := [*chosen, *listed(node.spec.middleware or ())])
+            chosen = [*choose((*path, node.name), node.kind), *listed(node.spec.middleware or ())]
+            if chosen and node.kind != "passthrough":
+                self.endpoints[node.index] = _chain(chosen)
                 self.is_idle &= bool(node.brisk) and all(getattr(each, "idle", False) for each in chosen)
             if node.graph:
                 self.inside(node.name, node.graph)
