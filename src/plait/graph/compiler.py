@@ -10,10 +10,10 @@ from plait.annotations import Fit, is_dict_like, show_type
 from plait.errors import suggest
 from plait.graph import inputs
 from plait.graph.definition import END, START, BranchSpec, Definition, EdgeSpec, Line, NodeSpec, show_name
-from plait.graph.forms import Form
 from plait.graph.nodes import NodeCompiler, state_type
 from plait.graph.plan import MAX_DEPTH, Branch, Plan, PlanNode, Wire
 from plait.graph.problems import Problems, expectation
+from plait.graph.shortcuts import mark_shortcuts
 from plait.schedule import SINK, SOURCE, Dag, Link, Mode, Pregel, Schedule, Topology
 from plait.schedule.walks import reach
 
@@ -78,13 +78,13 @@ class _Compiler:
         plan = Plan(definition.name, self.nodes, topology, schedule)
         plan.before, plan.after = self._marks(options.before, "before"), self._marks(options.after, "after")
         self.problems.raise_any()
-        self._shortcuts(schedule)
         mode = options.mode or definition.mode
         plan.mode = mode if isinstance(mode, str) else getattr(mode, "__name__", "custom")
         plan.edges, plan.wires, plan.expects = self.edges, self.wires, expectation(plan.input_type)
         plan.middleware, plan.bare = options.middleware, options.bare
         plan.state, plan.state_type = definition.state, state_type(definition.state) if definition.state else Any
         plan.max_steps = options.max_steps or (DEFAULT_MAX_STEPS if schedule.cyclic else None)
+        mark_shortcuts(plan)
         return plan
 
     def _add_nodes(self) -> None:
@@ -244,35 +244,12 @@ class _Compiler:
                 self._unknown(name, f"interrupt_{kind}", self.definition.line)
         return {self.named[name].index for name in names if name in self.named}
 
-    def _shortcuts(self, schedule: Schedule) -> None:
-        """Mark the nodes that a run can call with no more ado, and the rows that they form."""
-        for node in self.nodes:
-            form, spec = node.form, node.spec
-            has_features = node.pre or node.post or spec.update or spec.inline or spec.live
-            if form and form.is_simple and node.direct and not has_features:
-                node.simple, node.threaded = form.fn, not form.native
-            elif node.direct and not spec.update and (form := node.table[False][False]).native and form.is_plain:
-                hooks = [hook for hook in (node.pre, node.post) if hook]
-                if spec.body is not None and not node.graph and all(map(_is_plain_def, hooks)):
-                    node.brisk = form
-            if len(node.branches) == 1:
-                condition, expects, _ = node.branches[0]
-                node.chooses_at_once = condition.is_simple and not condition.native and not expects
-                node.chooses_in_context = _is_plain_def(condition) and condition.wants_context and not expects
-        for index, following in schedule.straight.items():
-            if self.nodes[following].simple and not self.nodes[index].branches:
-                self.nodes[index].next = self.nodes[following]
-
     def _unknown(self, name: str, where: str, line: Line) -> None:
         known = [node.name for node in self.nodes[2:]]
         self.problems.add(name, f"{where} names {show_name(name)}, which is no node", suggest(str(name), known), line)
 
     def _problem(self, message: str, remedy: str) -> None:
         self.problems.add("", message, remedy, self.definition.line)
-
-
-def _is_plain_def(form: Form) -> bool:
-    return form.style == "function" and form.is_plain
 
 
 def literals(annotation: Any) -> Iterator[Any]:

@@ -106,6 +106,7 @@ class GraphForm(Form):
     def __init__(self, takes_stream: bool, gives_stream: bool) -> None:
         super().__init__(_same)
         self.takes_stream, self.gives_stream, self.style = takes_stream, gives_stream, "graph"
+        self.native = False
 
 
 Table = tuple[tuple[Form, Form], tuple[Form, Form]]

@@ -67,20 +67,18 @@ class PlanNode:
     """The parameters, if the fields of its input fill them by name."""
     direct = True
     """Whether the value on any one link is its input as it stands."""
+    brisk: tuple[Form | None, Form | None] = (None, None)
+    """Its form when it is given values, if no stream is then involved: for a caller that joins, and one that streams."""
     simple: Callable[[Any], Any] | None = None
     """Its function, if running the node is nothing but calling that with a value."""
     threaded = False
-    """Whether `simple` is a `def`, which runs in a thread."""
-    brisk: Form | None = None
-    """Its `async def` of a value, if it is not simple, but uses no more than a context and `def` hooks."""
+    """Whether it is a brisk `def` whose whole visit can be made in a thread."""
     next: PlanNode | None = None
-    """The simple node that alone gets this one's output, and needs nothing else."""
+    """The brisk node whose input is this one's output as it stands, and which alone gets it."""
     mapped: Form | None = None
     """The form of the method of its own that it last gave to `ctx.map`."""
     chooses_at_once = False
-    """Whether its branches are one condition, a `def` of the value alone."""
-    chooses_in_context = False
-    """The same for a `def` of the value and the context."""
+    """Whether its branches are one condition, a `def` of a value."""
 
     def __init__(self, index: int, spec: NodeSpec, table: Table) -> None:
         self.index = index

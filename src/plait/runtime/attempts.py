@@ -122,7 +122,7 @@ async def idly(endpoint: Endpoint, visit: Visit, value: Any) -> Any:
     own, form = Attempt(visit, None), visit.form
     CURRENT.set(own)
     try:
-        output = await form.call(value, Context(own, form.state_type))
+        output = await (form.call(value, Context(own, form.state_type)) if form.native else own.start(value))
         if own.owned or own.paused:
             await own.release()
         return output

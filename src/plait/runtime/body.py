@@ -17,6 +17,8 @@ from plait.streams.feed import Flow
 Started = Any
 """An async iterator if the form gives a stream, and otherwise an awaitable."""
 
+_PLAIN = {str, int, float, dict, list, tuple, bool}
+
 
 def start(visit: Visit, form: Form, value: Any, *, inline: bool = False) -> Started:
     """With `inline`, a `def` runs on the event loop, and otherwise in a thread."""
@@ -60,6 +62,10 @@ def join(visit: Visit, chunks: list[Any], of: object) -> Any:
         raise visit.scope.error(ConcatError, f"{place} is needed whole, but Plait {error}", path) from None
 
 
+def is_unfinished(result: Any) -> bool:
+    return type(result) not in _PLAIN and (isinstance(result, AsyncGeneratorType | Stream) or isawaitable(result))
+
+
 async def finish(visit: Visit, result: Any) -> Any:
     """What a function with no annotation returned: a lambda may hand back a coroutine or a stream."""
     if isawaitable(result):
@@ -81,7 +87,8 @@ async def _returned(visit: Visit, form: Form, value: Any, context: Any, inline: 
 
 
 async def _value(visit: Visit, form: Form, value: Any, context: Any, inline: bool) -> Any:
-    return await finish(visit, await _returned(visit, form, value, context, inline))
+    result = form.call(value, context) if inline else await _returned(visit, form, value, context, inline)
+    return await finish(visit, result) if is_unfinished(result) else result
 
 
 async def _chunks(visit: Visit, form: Form, value: Any, context: Any, inline: bool) -> AsyncIterator[Any]:

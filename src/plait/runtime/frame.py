@@ -16,7 +16,7 @@ from plait.errors import MaxStepsError, NoOutputError, show_path
 from plait.runtime import inputs, performing
 from plait.runtime.jobs import Jobs
 from plait.runtime.ports import Ports
-from plait.runtime.rows import Rows
+from plait.runtime.rows import Rows, take_lone
 from plait.runtime.scope import CURRENT, Scope, cancels
 from plait.runtime.state import State
 from plait.runtime.stepping import isolated
@@ -50,9 +50,18 @@ class Frame:
         self.ports = Ports(self, outlet)
         self.pending: list[Visit] = []
         self.unsettled = 0
-        is_wrapped = scope.wiring is not None and not scope.wiring.is_idle
-        self.plain = not (scope.run.journal or scope.watch or scope.plan.marked or is_wrapped)
+        wiring = scope.wiring if scope.wiring is not None and scope.wiring.endpoints else None
+        is_wrapped = wiring is not None and (scope.watch is not None or not wiring.is_idle)
+        self.is_plain = not (scope.run.journal or scope.plan.marked or is_wrapped)
+        """Whether nodes can go the short way."""
+        self.is_bare = self.is_plain and not (wiring or scope.watch)
         """Whether nothing needs to know of a simple node but the channels."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the event loop has nothing else to do while a lone node runs."""
+        has_output_waiting = self.ports.sent is not None or self.ports.shown is not None
+        return self.is_bare and (self.visit.is_top or self.visit.in_place) and not has_output_waiting
 
     async def drive(self, value: Any, is_stream: bool) -> Any:
         """Run the graph on a value or a stream. Returns its output, if that is not streamed or must be recorded."""
@@ -62,8 +71,9 @@ class Frame:
             self._begin(value, is_stream)
             del value
             while self.jobs.error is None:
-                if self.plain and not self.jobs.tasks and not self.pending and Rows.can_run(self):
-                    await Rows(self).run()
+                is_free = self.is_plain and not (self.jobs.tasks or self.pending or self.halted)
+                if is_free and (entry := take_lone(self)):
+                    await Rows(self).run(*entry)
                 elif (lone := self.dispatch(may_inline=True)) is not None:
                     await self._run_inline(lone)
                 elif self.jobs.tasks:
@@ -89,7 +99,7 @@ class Frame:
         if plan.state is not None:
             state = self.recorder.open_state(plan.state) if self.recorder else State(plan.state(), scope, ())
             scope.states = (state, *scope.states)
-        if self.plain and not is_stream and not plan.nodes[SOURCE].branches:
+        if self.is_plain and not is_stream and not plan.nodes[SOURCE].branches:
             self.channels.report(SOURCE, value, ())
             self.channels.advance()
             return
@@ -126,7 +136,7 @@ class Frame:
             batch = ready.copy()
             ready.clear()
             self.unsettled += len(batch)
-            if self.plain and (len(batch) > 1 or self.jobs.tasks) and self._may_start():
+            if self.is_bare and (len(batch) > 1 or self.jobs.tasks) and self._may_start():
                 batch = self.jobs.spawn_simple(batch)
             for index, arrivals in batch:
                 visit = Visit(self.scope, nodes[index], self.visit)
@@ -177,7 +187,7 @@ class Frame:
                 self._publish(visit)
 
     async def _run_inline(self, visit: Visit) -> None:
-        visit.in_place = self.plain and self.visit.is_top
+        visit.in_place = self.is_alone
         before = cancels()
         try:
             await isolated(performing.perform(self, visit), self.context.copy())

@@ -46,15 +46,15 @@ def is_ordering(visit: Visit, link: int) -> bool:
     return wire is not None and not wire.data and not wire.edge.conditional
 
 
-async def assemble(visit: Visit, arrivals: Arrivals, spawn: Spawn) -> Any:
-    """The input as one value. In it, a parameter that takes a stream gets one."""
+async def assemble(visit: Visit, arrivals: Arrivals, spawn: Spawn | None) -> Any:
+    """The input as one value. In it, a parameter that takes a stream gets one, for which `spawn` is needed."""
     node, wires = visit.node, visit.scope.plan.wires
     parts = _Parts(visit)
     for link, output in arrivals:
         wire = wires.get(link)
         if wire is None:
             parts.wholes.append((link, await body.value_of(visit, output) if type(output) is Flow else output))
-        elif wire.data and wire.into and _is_stream_parameter(visit, wire.into):
+        elif spawn and wire.data and wire.into and _is_stream_parameter(visit, wire.into):
             plain = wire._replace(into=None)
             flow = _relay(visit, spawn, [output], partial(_converted, wire=plain, source=output))
             parts.add(link, wire.into, visit.read(flow, hold=False))

@@ -11,7 +11,7 @@ from plait.runtime import body, inputs, nesting
 from plait.runtime.endpoints import outgoing
 from plait.runtime.routing import route
 from plait.runtime.scope import CURRENT
-from plait.runtime.state import at_once, find_state
+from plait.runtime.state import find_state, hooked
 from plait.runtime.visit import Visit
 from plait.streams import Stream, concat
 from plait.streams.feed import Flow
@@ -38,9 +38,8 @@ async def perform(frame: Frame, visit: Visit) -> None:
         if kept is not None:
             output = _as_kept(visit, kept)
         if node.post is not None and node.post.is_plain:
-            state = find_state(visit, node.post.state_type)
-            with state.lock:  # so that no other change comes between the hook's and its record
-                output = at_once(node.post.call((output, state.value), visit.context(node.post.state_type)))
+            with find_state(visit, node.post.state_type).lock:  # no other change may come before the hook's record
+                output = hooked(visit, node.post, output)
                 if recorder:
                     recorder.finished(visit, output)
         elif recorder:
@@ -88,7 +87,9 @@ def start_node(visit: Visit, value: Any) -> body.Started:
     """Start the node's own code in the visit's form: here, or on the queue where it is placed."""
     if visit.node.spec.queue and (host := visit.scope.run.host) is not None:
         return host.place(visit, visit.node.spec.queue, visit.form, value)
-    return nesting.start(visit, value) if visit.form.style == "graph" else body.start(visit, visit.form, value)
+    if visit.form.style == "graph":
+        return nesting.start(visit, value)
+    return body.start(visit, visit.form, value, inline=visit.node.spec.inline)
 
 
 async def _input(frame: Frame, visit: Visit) -> Any:
@@ -132,7 +133,7 @@ async def _produce(frame: Frame, visit: Visit, value: Any) -> Any:
     if not streams:
         made = await made
         if node.spec.update:
-            made = _updated(visit, value, made)
+            made = with_changes(visit, value, made)
     if post is not None and not post.is_plain:
         made, streams = await _stream_hook(visit, post, made, streams), post.gives_stream
     if visit.feed is None:
@@ -167,11 +168,13 @@ def _as_kept(visit: Visit, flow: Flow[Any]) -> Any:
     return concat(chunks, flow.feed.of) if visit.node.has_plain_form else Flow.of(chunks, flow.feed.of)
 
 
-def _updated(visit: Visit, value: Any, changes: Any) -> Any:
-    what = f"{visit.node.name!r} has update=True"
+def with_changes(visit: Visit, value: Any, changes: Any) -> Any:
+    """The output of a node that has `update=True`."""
     if changes is not None and not hasattr(changes, "items"):
-        raise visit.scope.error(MappingError, f"{what}, so it must return a dict or None, not {type(changes).__name__}")
-    try:
-        return updated(value, changes or {})
-    except FieldError as error:
-        raise visit.scope.error(MappingError, f"{what}, and {error.message}: {error.remedy}") from None
+        fault = f"so it must return a dict or None, not {type(changes).__name__}"
+    else:
+        try:
+            return updated(value, changes or {})
+        except FieldError as error:
+            fault = f"and {error.message}: {error.remedy}"
+    raise visit.scope.error(MappingError, f"{visit.node.name!r} has update=True, {fault}")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextvars import copy_context
 from typing import Any
 
 from plait.errors import BranchError
 from plait.graph.definition import Node, show_name
+from plait.graph.forms import Form
 from plait.graph.plan import Branch, PlanNode
 from plait.runtime import body
 from plait.runtime.inputs import verify
@@ -55,26 +57,28 @@ def failure(scope: Scope, node: PlanNode, error: BaseException) -> BaseException
     return blamed
 
 
-def route_at_once(scope: Scope, node: PlanNode, value: Any) -> list[int]:
-    """`route` for a node whose one condition is a `def` of a value alone."""
+def route_at_once(scope: Scope, node: PlanNode, graph: Visit, value: Any) -> list[int]:
+    """`route` for a node whose one condition is a `def` of a value."""
     (branch,) = node.branches
+    condition = branch.condition
     try:
-        choice = branch.condition.fn(value)
+        if branch.expects:
+            verify(Visit(scope, node, graph), branch.expects, value, f"the branch of {show_name(node.name)}")
+        if condition.wants_context:
+            choice = copy_context().run(_ask, Visit(scope, node, graph), condition, value)
+        else:
+            choice = condition.fn(value)
     except Exception as error:
         raise failure(scope, node, error)  # noqa: B904
     return targets(scope, node, branch, choice)
 
 
-def route_in_context(router: Visit, value: Any) -> list[int]:
-    """The same for a `def` that takes the context too."""
-    (branch,) = router.node.branches
+def _ask(router: Visit, condition: Form, value: Any) -> Any:
     CURRENT.set(router)
     try:
-        choice = branch.condition.call(value, router.context(branch.condition.state_type))
-    except Exception as error:
-        raise failure(router.scope, router.node, error)  # noqa: B904
+        choice = condition.call(value, router.context(condition.state_type))
     finally:
         router.closed = True
     if router.paused:
         raise PauseSignal
-    return targets(router.scope, router.node, branch, choice)
+    return choice

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from plait.errors import Path, PlaitError
+from plait.callbacks import mark_private
+from plait.errors import BranchError, MappingError, MergeError, Path, PlaitError
 from plait.streams.tasks import doomed
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Run:
     """Whether a pause has been asked for from outside."""
     pause_after: Collection[str] = ()
     """Names or kinds of node, after the next of which to pause."""
-    listeners: Sequence[Listener] = ()
+    listeners: dict[int, Listener] = {}  # noqa: RUF012 (a run that is watched gets its own)
     notes: dict[str, str]
     numbers: count[int]
 
@@ -135,4 +136,6 @@ class Scope:
         """An error of this graph, which keeps its class on the way up."""
         error = kind(message, path=self.path if path is None else path)
         error.run_id = self.run.id
+        if self.plan.has_secrets and issubclass(kind, BranchError | MappingError | MergeError):  # these quote values
+            mark_private(error)
         return error

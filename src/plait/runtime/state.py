@@ -11,6 +11,7 @@ from plait.annotations import checker, show_type
 from plait.errors import UsageError, show_path
 
 if TYPE_CHECKING:
+    from plait.graph.forms import Form
     from plait.journal.records import Address
     from plait.runtime.scope import Scope
     from plait.runtime.visit import Visit
@@ -48,6 +49,13 @@ def find_state(visit: Visit, wanted: Any) -> State:
     raise UsageError(
         f"{show_path(visit.path)} asks for {what}, and no graph around it has one; pass state= to its Graph"
     )
+
+
+def hooked(visit: Visit, hook: Form, value: Any) -> Any:
+    """What a hook of a value makes of it, under the state's lock."""
+    state = find_state(visit, hook.state_type)
+    with state.lock:
+        return at_once(hook.call((value, state.value), visit.context(hook.state_type) if hook.wants_context else None))
 
 
 def at_once(result: Any) -> Any:

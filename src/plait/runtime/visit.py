@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from plait.callbacks import mark_private
 from plait.errors import NodeRunError, Path, UsageError, show_path
 from plait.runtime import context
 from plait.streams import Stream
@@ -184,10 +185,13 @@ class Visit:
 
     def blame(self, error: BaseException) -> BaseException:
         """The error that a failure in this visit ends the run with."""
+        is_private = self.private_input or self.private_output
+        if is_private and isinstance(error, Exception):
+            mark_private(error)
         if self.scope.run.owns(error) or not isinstance(error, Exception | asyncio.CancelledError):
             return error
         cause = type(error).__name__
-        if str(error) and not (self.private_input or self.private_output):
+        if str(error) and not is_private:
             cause = f"{cause}: {error}"
         blamed = self.scope.error(NodeRunError, f"{show_path(self.path)} raised {cause}", self.path)
         blamed.__cause__ = _without_own_frames(error)

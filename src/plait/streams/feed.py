@@ -59,6 +59,9 @@ class Feed(Generic[T]):
 
     async def make_room(self) -> None:
         """Start a new page, and wait for the readers that are too far behind."""
+        if self.stalled:  # One of several writers waits already. With a page each, every turn would wake them all.
+            await sleep(self.stalled)
+            return
         full = self.page
         full.next = self.page = Page(full.number + 1)
         for tap in [tap for tap in self.taps if tap.page.number < full.number - TAP_LAG]:
