@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from inspect import signature
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from plait.agents.graph import Hook, Input, Instructions, Recipe
 from plait.agents.state import AgentState, Outcome
 from plait.agents.steps import Tools
-from plait.errors import UsageError
+from plait.errors import UsageError, suggest
 from plait.messages import Message
 from plait.middleware import Middleware, retry
 from plait.models import ChatModel
@@ -77,6 +78,13 @@ class Agent(Runnable[Input, T]):
         for limit, value in limits.items():
             if value is not None and (type(value) is not int or value < 0):
                 raise UsageError(f"{limit} must be a whole number, 0 or more, or None for no limit, not {value!r}")
+        for unknown in binding.keys() - Binding.__optional_keys__:
+            known = [*signature(Agent).parameters.keys() - {"binding"}, *Binding.__optional_keys__]
+            raise UsageError(f"an agent has no setting {unknown!r}: {suggest(unknown, known)}")
+        if not (retry is None or callable(retry)):
+            raise UsageError(f"retry= takes middleware, such as retry(5), or None, not {retry!r:.60}")
+        if not (before is None or callable(before) or isinstance(before, Runnable)):
+            raise UsageError(f"before= takes a function of the messages, not {before!r:.60}")
         if not isinstance(instructions, str) and not callable(instructions):
             raise UsageError(f"instructions are text, or a function of the context, not {type(instructions).__name__}")
         node = Tools(tools, in_order=in_order)

@@ -8,13 +8,12 @@ START -> begin -> [before_model] -> model -> [after_model] -> [parse] -> END
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import isawaitable
 from typing import Any, TypeAlias
 
 from plait import END, START, Graph
 from plait.agents import steps
-from plait.agents.history import repair
-from plait.agents.state import AgentState, Outcome, over_budget
-from plait.errors import UsageError
+from plait.agents.state import AgentState, Outcome, over_budget, refusal
 from plait.messages import Message
 from plait.middleware import Middleware
 from plait.models import ChatModel, InvalidOutputError, OutputType
@@ -118,16 +117,14 @@ class Recipe:
         given = Message.user(input) if isinstance(input, str) else input
         messages = given if isinstance(given, list) else [given]
         if not any(message.parts for message in messages) or (isinstance(input, str) and input.isspace()):
-            raise _refused(UsageError("the agent's input is empty: give it some text, or messages"), ctx)
+            raise refusal("the agent's input is empty: give it some text, or messages", ctx)
         if self.before:  # inside this node, so that no safe point comes before the input is in the history
             (messages,) = await ctx.map(self.before, [messages.copy()])
-        try:
-            messages = repair(messages)
-        except UsageError as error:
-            raise _refused(UsageError(f"in the agent's input, {error}"), ctx) from None
+        messages = steps.sendable(messages, "what before returned" if self.before else "the agent's input", ctx)
         text = self.instructions(ctx) if callable(self.instructions) else self.instructions
-        instructions = text if isinstance(text, str) else await text
-
+        instructions = await text if isawaitable(text) else text
+        if not isinstance(instructions, str):
+            raise refusal(f"instructions must return text, not {type(instructions).__name__}", ctx)
         ctx.state(lambda state: state.restart(messages, instructions, self.limits))
 
     async def request(self, _: Any, ctx: Context[AgentState]) -> steps.Request:
@@ -156,8 +153,3 @@ def _parser(reader: OutputType[Any], output: Any) -> Hook:
 
 async def outcome(output: Any, ctx: Context[AgentState]) -> Outcome[Any]:
     return Outcome(output, *ctx.state(lambda state: (state.messages[state.first :], state.usage)))
-
-
-def _refused(error: UsageError, ctx: Context[Any]) -> UsageError:
-    error.run_id, error.path = ctx.run_id, ctx.path[:-1]
-    return error

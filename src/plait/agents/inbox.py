@@ -13,8 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from plait import Chain
-from plait.errors import PlaitError, RunExistsError, UnknownRunError
-from plait.runtime import Runnable
+from plait.errors import PlaitError, RunExistsError, UnknownRunError, UsageError
+from plait.runtime import Resume, Runnable
 from plait.stores import RunInfo
 
 In = TypeVar("In")
@@ -44,12 +44,14 @@ class Inbox(Generic[In]):
     def __init__(self, app: Runnable[In, Any], conversation: str, capacity: int) -> None:
         self._turns, self._conversation, self._capacity = app.runs, conversation, capacity
         self._name = _WAITS + conversation
-        # With the app as its node, the graph checks and stores a message as the app itself would.
+        # With the app as its node, the graph can store the classes that the app can.
         self._graph = Chain[Any, Any](self._name).then(app).compile(store=app.store)
         self._letters = self._graph.runs
         self._lock = asyncio.Lock()
 
     async def put(self, message: In, id: str | None, preempts: bool) -> str:
+        if isinstance(message, Resume):
+            raise UsageError("an inbox takes new messages: to answer a question, pass the Resume to the app itself")
         # Quoted, so that no id in one conversation gives the run id of another's.
         run_id = f"{self._conversation}:{os.urandom(8).hex() if id is None else quote(str(id), safe='')}"
         async with self._lock:

@@ -1,6 +1,7 @@
 """`TurnLoop`: answers the messages in a conversation's inbox, one run each, in order."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 from plait.agents.inbox import Inbox, Letter
 from plait.errors import (
     Interrupt,
+    MappingError,
     Paused,
     PlaitError,
     RunBusyError,
@@ -66,6 +68,9 @@ class TurnLoop(Generic[In, Out]):
         grace: float | None = None,
         on_event: Callable[[Event], Awaitable[object]] | None = None,
     ) -> None:
+        if not isinstance(conversation, str) or not conversation:
+            raise UsageError(f"a conversation's id is a str that is not empty, not {conversation!r}")
+        _check_seconds("grace", grace)
         if capacity < 1:
             raise UsageError(f"an inbox's capacity must be at least 1, not {capacity}")
         self._app, self._runs, self._conversation = app, app.runs, conversation
@@ -95,6 +100,7 @@ class TurnLoop(Generic[In, Out]):
         """
         if when not in get_args(When):
             raise UsageError(f"a loop cannot stop {when!r}: {suggest(str(when), get_args(When))}")
+        _check_seconds("seconds", seconds)
         self._stops[when] = _least(0 if when == "now" else seconds, self._stops.get(when))
         self._news.set()
 
@@ -191,9 +197,10 @@ class TurnLoop(Generic[In, Out]):
         except RunCancelledError:
             return Turn(run_id, message, "cancelled")
         except Exception as error:
-            # If it is not the turn that failed, the message must stay.
+            # If it is not the turn that failed, the message must stay. One that the app refuses must not block the rest.
             info = await self._inbox.turn(run_id)
-            if isinstance(error, StoreError) or info is None or info.status != "failed":
+            has_failed = isinstance(error, MappingError) if info is None else info.status == "failed"
+            if isinstance(error, StoreError) or not has_failed:
                 raise
             return Turn(run_id, message, "failed", error=error)
 
@@ -225,6 +232,11 @@ class TurnLoop(Generic[In, Out]):
 
 def _are_external(interrupts: Collection[Interrupt]) -> bool:
     return all(each.kind == "external" for each in interrupts)
+
+
+def _check_seconds(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise UsageError(f"{name}= takes a number of seconds, 0 or more, not {value!r}")
 
 
 def _least(*seconds: float | None) -> float | None:

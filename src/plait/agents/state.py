@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from plait.agents.history import repair
-from plait.errors import GraphRunError
+from plait.errors import GraphRunError, UsageError
 from plait.messages import Message, Usage
 from plait.runtime import Context
 
@@ -93,11 +93,19 @@ class BudgetError(GraphRunError):
 
 
 def over_budget(limit: Limit, state: AgentState, ctx: Context[Any], detail: str = "") -> BudgetError:
+    path, more = ctx.path[:-1], f"{{{limit!r}: ...}}"
+    edit = f"states={{{path!r}: {more}}}" if path else f"state={more}"
+    way_on = f"go on with Resume({ctx.run_id!r}, {edit})" if ctx.is_stored else "call it again with error.messages"
     error = BudgetError(
-        f"the agent has no answer within {limit}={getattr(state, limit)}{detail}. Raise the limit, "
-        f"or go on with Resume({ctx.run_id!r}, state={{{limit!r}: ...}})",
-        path=ctx.path[:-1],
+        f"the agent has no answer within {limit}={getattr(state, limit)}{detail}. Raise the limit, or {way_on}",
+        path=path,
     )
     error.run_id = ctx.run_id  # which makes it the run's own error, so that it keeps its class on the way up
     error.limit, error.messages, error.usage = limit, state.history(), state.usage
+    return error
+
+
+def refusal(why: str, ctx: Context[Any]) -> UsageError:
+    error = UsageError(why, path=ctx.path[:-1])
+    error.run_id = ctx.run_id
     return error

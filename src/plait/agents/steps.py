@@ -3,16 +3,23 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from plait import concat
-from plait.agents.state import AgentState, Meter, over_budget
+from plait.agents.history import repair
+from plait.agents.state import AgentState, Meter, over_budget, refusal
 from plait.errors import UsageError, suggest
 from plait.messages import Message, ToolCall, Usage
-from plait.models import ChatModel, ToolSpec
+from plait.models import ChatModel, ModelError, ToolSpec
 from plait.runtime import Component, Context, Endpoint, Reply
 from plait.tools import ToolsNode
+
+S = TypeVar("S")
+
+_ended: ContextVar[set[str | None]] = ContextVar("ended")
+"""The ids of a turn's replies that have ended. Such a reply is no draft: it may have failed, or been rejected."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +43,19 @@ def prompt(_: Any, state: AgentState, ctx: Context[AgentState]) -> list[Message]
     return [Message.system(state.instructions), *state.messages] if state.instructions else state.messages.copy()
 
 
-def offer(request: Request, state: AgentState) -> list[Message]:
+def offer(request: Request, state: AgentState, ctx: Context[AgentState]) -> list[Message]:
     state.offered = tuple(request.tools)
-    return request.messages
+    return sendable(request.messages, "what before_model returned", ctx)
+
+
+def sendable(messages: object, source: str, ctx: Context[Any]) -> list[Message]:
+    """Messages from the user's code, repaired or refused."""
+    if not isinstance(messages, list) or not all(isinstance(each, Message) for each in messages):
+        raise refusal(f"{source} must be a list of Message, not this {type(messages).__name__}", ctx)
+    try:
+        return repair(messages)
+    except UsageError as error:
+        raise refusal(f"in {source}, {error}", ctx) from None
 
 
 class Model(Component[list[Message], Message]):
@@ -59,20 +76,32 @@ class Model(Component[list[Message], Message]):
         return Model(alternative, self._tools, self._schema) if isinstance(alternative, ChatModel) else alternative
 
     async def run(self, messages: list[Message], ctx: Context[Meter]) -> Message:
-        reply = await (self._fixed or await self._for_this_turn(ctx)).run(messages, ctx)
+        try:
+            reply = await (self._fixed or await self._for_this_turn(ctx)).run(messages, ctx)
+        except ModelError as error:
+            _pay(error.partial and error.partial.usage, ctx)
+            raise
         if reply.usage is not None:
             _pay(reply.usage, ctx)
         return reply
 
     async def run_stream(self, messages: list[Message], ctx: Context[Meter]) -> AsyncIterator[Message]:
         chunks: Any = (self._fixed or await self._for_this_turn(ctx)).run_stream(messages, ctx)
-        usage = Usage()
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                usage += chunk.usage
-                yield chunk
-        if usage != Usage():
+        usage, id = None, None
+
+        def end() -> None:
+            _ended.get(set()).add(id)
             _pay(usage, ctx)
+
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    usage, id = chunk.usage + usage if chunk.usage else usage, chunk.id
+                    yield chunk
+        except Exception:
+            end()
+            raise
+        end()
 
     async def _for_this_turn(self, ctx: Context[Any]) -> ChatModel:
         specs = {spec.name: spec for spec in await self._tools.specs()}
@@ -85,11 +114,25 @@ class Model(Component[list[Message], Message]):
         return self._model.with_options(tools=specs or None)
 
 
-def _pay(usage: Usage, ctx: Context[Meter]) -> None:
+def _pay(usage: Usage | None, ctx: Context[Meter]) -> None:
     def add(meter: Meter) -> None:
         meter.usage += usage
 
-    ctx.states(add)  # the agents around this one pay too
+    if usage is not None:
+        _anew(ctx.states, add)  # the agents around this one pay too
+
+
+def _anew(call: Callable[[Callable[[S], None]], object], change: Callable[[S], None]) -> None:
+    """Make a change that belongs to this attempt. Those of a node's earlier attempts are on record, and come first."""
+    made = False
+
+    def make(state: S) -> None:
+        nonlocal made
+        made = True
+        change(state)
+
+    while not made:
+        call(make)
 
 
 def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
@@ -97,13 +140,15 @@ def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
 
     async def passing_on(reply: Reply, ctx: Context[AgentState]) -> AsyncIterator[Message]:
         chunks: list[Message] = []
+        _ended.set(ended := set[str | None]())
         try:
             async for chunk in reply:
                 chunks.append(chunk)
                 yield chunk
         except (asyncio.CancelledError, GeneratorExit):
-            if chunks:
-                _keep_draft(concat(chunks).as_incomplete(), ctx)
+            if chunks and chunks[-1].id not in ended:
+                draft = concat(chunks).as_incomplete()
+                _anew(ctx.state, lambda state: setattr(state, "unfinished", [draft]))
             raise
 
     def endpoint(value: Any, ctx: Context[AgentState]) -> Any:
@@ -114,17 +159,6 @@ def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
 
 
 keeping_drafts.transparent = keeping_drafts.idle = True  # type: ignore[attr-defined]
-
-
-def _keep_draft(draft: Message, ctx: Context[AgentState]) -> None:
-    kept: list[Message] = []
-
-    def keep(state: AgentState) -> None:
-        kept.append(draft)
-        state.unfinished = kept
-
-    while not kept:  # the calls of earlier entries that were cancelled are replayed first
-        ctx.state(keep)
 
 
 class Tools(ToolsNode):
