@@ -71,7 +71,7 @@ async def test_a_timeout_stops_the_run(form):
     with pytest.raises(RunTimeoutError, match=r"after 0\.01 s") as caught:
         await call(nest(stuck), form, timeout=0.01)
     assert isinstance(caught.value, TimeoutError)
-    assert stuck.cleaned == 1
+    assert stuck.cleaned == stuck.started.is_set()  # on a busy machine, the time can be up before the node starts
 
 
 async def test_a_timeout_reaches_a_loop_that_never_suspends():

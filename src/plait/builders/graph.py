@@ -143,8 +143,8 @@ class Graph(Builder[I, O]):
     ) -> None:
         """Let `condition` choose where the output of `source` goes: to one target, or to a list of any number.
 
-        It takes the output, or its stream, and runs on the event loop. `targets` lists all that it may choose, or maps
-        its results to nodes. They may be left out if it is annotated to return a `Literal`.
+        It takes the output, or its stream, and gets no thread of its own. `targets` lists all that it may choose, or
+        maps its results to nodes. They may be left out if it is annotated to return a `Literal`.
         """
         source, line = name_of(source), declaring_line()
         if targets is None:

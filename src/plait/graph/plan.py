@@ -68,7 +68,7 @@ class PlanNode:
     direct = True
     """Whether the value on any one link is its input as it stands."""
     brisk: tuple[Form | None, Form | None] = (None, None)
-    """Its form when it is given values, if no stream is then involved: for a caller that joins, and one that streams."""
+    """Its form for values, unless that involves a stream: under a caller that joins, and under one that streams."""
     simple: Callable[[Any], Any] | None = None
     """Its function, if running the node is nothing but calling that with a value."""
     threaded = False

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from plait.annotations import FieldError, Fit, is_dict_like, show_type
 from plait.errors import GraphRunError, MappingError, MergeError, StreamClosedError
@@ -49,6 +48,10 @@ def is_ordering(visit: Visit, link: int) -> bool:
 async def assemble(visit: Visit, arrivals: Arrivals, spawn: Spawn | None) -> Any:
     """The input as one value. In it, a parameter that takes a stream gets one, for which `spawn` is needed."""
     node, wires = visit.node, visit.scope.plan.wires
+    if len(arrivals) == 1 and not (node.merge or node.static) and node.parameters is None:
+        ((link, output),) = arrivals
+        if (wire := wires.get(link)) and wire.data and not wire.into:
+            return await _convert(visit, wire, output)
     parts = _Parts(visit)
     for link, output in arrivals:
         wire = wires.get(link)
@@ -61,8 +64,10 @@ async def assemble(visit: Visit, arrivals: Arrivals, spawn: Spawn | None) -> Any
         elif wire.data:
             parts.add(link, wire.into, await _convert(visit, wire, output))
     if node.merge:
-        with _blaming(visit, MergeError, f"merge= of {show_name(node.name)}"):
+        try:
             parts.wholes = [(_STATIC, await body.apply(visit, node.merge, [value for _, value in parts.wholes]))]
+        except Exception as error:
+            _blame(visit, MergeError, f"merge= of {show_name(node.name)}", error)
     return parts.build()
 
 
@@ -158,8 +163,20 @@ class _Parts:
             is_complete = not isinstance(wholes[0][1], Mapping) and all(link in held for link, _, _ in self.fields)
             if is_complete or not self.fields:
                 return wholes[0][1]
-        owners, values = _Owners(visit), dict(node.static)
-        for link, whole in wholes:
+        values = {path: value for _, path, value in self.fields if len(path) == 1}
+        if wholes or node.static or len(values) < len(self.fields):
+            values = self._claimed()
+        try:
+            built = node.build(values)
+        except Exception as error:
+            _blame(visit, MappingError, f"the input of {show_name(node.name)}", error)
+        return built if node.parameters is None else self._arguments(built)
+
+    def _claimed(self) -> dict[FieldPath, Any]:
+        """All the fields, where two might be the same or lie one within the other."""
+        node, held = self.visit.node, self.visit.scope.plan.schedule.held
+        owners, values = _Owners(self.visit), dict(node.static)
+        for link, whole in self.wholes:
             whole = whole if node.parameters is None or isinstance(whole, Mapping) else spread(whole, node.parameters)
             owners.claim_all(link, whole)
             values |= {(key,): value for key, value in whole.items()}
@@ -168,9 +185,7 @@ class _Parts:
             if link not in held or path[0] not in newer:
                 owners.claim(link, path)
                 values[path] = value
-        with _blaming(visit, MappingError, f"the input of {show_name(node.name)}"):
-            built = node.build(values)
-        return built if node.parameters is None else self._arguments(built)
+        return values
 
     def _arguments(self, fields: dict[str, Any]) -> Any:
         node = self.visit.node
@@ -188,16 +203,12 @@ def _is_stream_parameter(visit: Visit, path: FieldPath) -> bool:
     return parameter is not None and parameter.streams and len(path) == 1
 
 
-@contextmanager
-def _blaming(visit: Visit, kind: type[GraphRunError], what: object) -> Iterator[None]:
-    try:
-        yield
-    except FieldError as error:
+def _blame(visit: Visit, kind: type[GraphRunError], what: object, error: Exception) -> NoReturn:
+    if isinstance(error, FieldError):
         raise visit.scope.error(kind, f"in {what}, {error.message}: {error.remedy}") from None
-    except Exception as error:
-        if visit.scope.run.owns(error) or visit.closed:
-            raise
-        raise visit.scope.error(kind, f"{what} raised {type(error).__name__}: {error}") from error
+    if visit.scope.run.owns(error) or visit.closed:
+        raise error
+    raise visit.scope.error(kind, f"{what} raised {type(error).__name__}: {error}") from error
 
 
 async def _convert(visit: Visit, wire: Wire, source: Any) -> Any:
@@ -205,12 +216,13 @@ async def _convert(visit: Visit, wire: Wire, source: Any) -> Any:
     if wire.via and wire.via.takes_stream:
         return body.join(visit, [chunk async for chunk in _converted(visit, wire, source)], wire.via.output_type)
     value = await body.value_of(visit, source) if type(source) is Flow else source
-    if wire.take or wire.via:
-        with _blaming(visit, MappingError, wire.edge):
-            value = wire.take(value) if wire.take else value
-            if wire.via_expects:
-                verify(visit, wire.via_expects, value, f"via= on {wire.edge}")
-            value = await body.apply(visit, wire.via, value) if wire.via else value
+    try:
+        value = wire.take(value) if wire.take else value
+        if wire.via_expects:
+            verify(visit, wire.via_expects, value, f"via= on {wire.edge}")
+        value = await body.apply(visit, wire.via, value) if wire.via else value
+    except Exception as error:
+        _blame(visit, MappingError, wire.edge, error)
     if wire.expects:
         verify(visit, wire.expects, value, wire.edge)
     return value
@@ -223,7 +235,7 @@ async def _converted(visit: Visit, wire: Wire, source: Any) -> AsyncIterator[Any
         return
     chunks: Any = visit.read(source)
     source = None  # which would keep every chunk in memory
-    with _blaming(visit, MappingError, wire.edge):
+    try:
         if wire.take:
             visit.own(chunks := _taken(visit, wire, chunks))
         if wire.via:
@@ -234,6 +246,8 @@ async def _converted(visit: Visit, wire: Wire, source: Any) -> AsyncIterator[Any
             if wire.expects:
                 verify(visit, wire.expects, chunk, wire.edge, chunk=True)
             yield chunk
+    except Exception as error:
+        _blame(visit, MappingError, wire.edge, error)
 
 
 async def _taken(visit: Visit, wire: Wire, chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable
 from typing import TYPE_CHECKING, Any
 
 from plait.runtime import body, inputs
+from plait.runtime.scope import CURRENT
 from plait.runtime.visit import PauseSignal, Visit
 from plait.streams.feed import Feed, Flow
 from plait.streams.stream import pour
@@ -107,6 +108,7 @@ class Ports:
         arrivals = self.end.arrivals
         if self.end.node.direct and len(arrivals) == 1:
             return await body.value_of(self.end, arrivals[0][1])
+        CURRENT.set(self.frame.visit)
         try:
             return await inputs.assemble(self.end, arrivals, self.frame.jobs.spawn)
         finally:
