@@ -56,7 +56,7 @@ def laps_graph() -> Runnable[int, int]:
 
     async def pieces(lap: int, ctx: Context[Ledger, Process]) -> int:
         await ctx.once("once", work, f"{lap} once", ctx)
-        await ctx.map(lambda name: work(name, ctx), [f"{lap} item a", f"{lap} item b"])
+        await ctx.map(work, [f"{lap} item a", f"{lap} item b"])
         return lap
 
     async def join(lap: int, done: str) -> int:

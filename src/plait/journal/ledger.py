@@ -30,12 +30,14 @@ from plait.journal.lease import Lease, new_token, unseal
 from plait.journal.store import MAX_NAME, MAX_ROWS, Head, NewRun, Row, RunInfo, Status, Store
 from plait.journal.worker import Worker, post, resolve
 
-__all__ = ["Lease", "Ledger", "Saved", "ledger"]
+__all__ = ["CHANGED", "DRIVEN", "Lease", "Ledger", "Saved", "busy", "ledger"]
 
 T = TypeVar("T")
 
 MAX_SIGNAL = 4096
 _READERS = 4
+DRIVEN = "is being driven by another caller; try again when that caller is done"
+CHANGED = "has just been changed by another caller; try again when that caller is done"
 
 
 class Saved(NamedTuple):
@@ -79,7 +81,7 @@ class Ledger:
             rivals = self._rivals(conversation)
             newest = rivals[0].info if rivals else None
             if (newest and (newest.run_id, newest.version)) != (follows and (follows.run_id, follows.version)):
-                raise _busy(newest or follows, "has just been changed by another caller")
+                raise busy(newest or follows, CHANGED)
             return rivals
 
         rivals = [] if conversation is None else await self._ask(survey)
@@ -93,9 +95,9 @@ class Ledger:
         def survey() -> tuple[Head, list[Head]]:
             head = self._head(info.run_id)
             if head.info.owned:
-                raise _busy(head.info, "is being driven by another caller")
+                raise busy(head.info, DRIVEN)
             if head.info.version != info.version:
-                raise _busy(head.info, "has just been changed by another caller")
+                raise busy(head.info, CHANGED)
             rivals = [] if info.conversation is None else self._rivals(info.conversation)
             return head, [rival for rival in rivals if rival.info.run_id != info.run_id]
 
@@ -188,7 +190,7 @@ class Ledger:
         newest, running = find(status=None, limit=1), find(status="running", limit=MAX_ROWS)
         for head in running:
             if head.info.owned:
-                raise _busy(head.info, "is being driven by another caller")
+                raise busy(head.info, DRIVEN)
         return newest + [head for head in running if newest and head.info.run_id != newest[0].info.run_id]
 
     async def _take(
@@ -283,9 +285,9 @@ def _unknown(run_id: str) -> UnknownRunError:
     return UnknownRunError(f"the store has no run {run_id!r}; check the id, and that this is the store it was run with")
 
 
-def _busy(info: RunInfo | None, why: str) -> RunBusyError:
+def busy(info: RunInfo | None, why: str) -> RunBusyError:
     assert info is not None
     within = "" if info.conversation is None else f" of conversation {info.conversation!r}"
-    error = RunBusyError(f"run {info.run_id!r}{within} {why}; try again when that caller is done")
+    error = RunBusyError(f"run {info.run_id!r}{within} {why}")
     error.run_id = info.run_id
     return error

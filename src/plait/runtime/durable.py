@@ -7,6 +7,7 @@ import json
 from time import time
 from typing import TYPE_CHECKING, Any
 
+from plait.callbacks import loggable
 from plait.errors import Paused, PlaitError, RunCancelledError, StoreError
 from plait.journal.journal import Journal
 from plait.journal.ledger import ledger
@@ -90,7 +91,7 @@ async def _deliver(call: Call, output: Any) -> Any:
 
 async def _leave_after(call: Call, journal: Journal, error: BaseException) -> None:
     status: Status = "cancelled" if isinstance(error, asyncio.CancelledError | RunCancelledError) else "failed"
-    text = "" if call.plan.has_secrets else str(error)[:_LONGEST_FAILURE]
+    text = str(loggable(error))[:_LONGEST_FAILURE]
     path = error.path if isinstance(error, PlaitError) else ()
     failure = Failure(type(error).__name__, journal.save(text, call.visit.scope.classes), path)
     try:

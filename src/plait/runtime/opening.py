@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from plait.annotations import FieldError, checker, field_type, show_type, updated
-from plait.errors import CodecError, Path, ResumeError, RunBusyError, RunExistsError, show_path, suggest
+from plait.errors import CodecError, Path, ResumeError, RunExistsError, show_path, suggest
 from plait.graph.plan import Plan
 from plait.journal import records
 from plait.journal.codec import Classes, Ref, Values
 from plait.journal.journal import Journal
-from plait.journal.ledger import Ledger, Saved
+from plait.journal.ledger import CHANGED, DRIVEN, Ledger, Saved, busy
 from plait.journal.records import (
     FORMAT,
     INPUT,
@@ -111,8 +111,7 @@ async def _carried_over(call: Call, book: Ledger, last: RunInfo) -> tuple[Values
     if last.run_id == call.visit.scope.run.id:
         raise RunExistsError(f"the run id {last.run_id!r} is in use; choose another, or go on with Resume")
     if last.owned or last.status in ("paused", "queued"):
-        how = "being driven" if last.owned else last.status
-        raise _busy(last, f"of the conversation {last.conversation!r} is {how}; finish it first")
+        raise busy(last, DRIVEN if last.owned else f"is {last.status}; finish or cancel it first")
     ending = _endings.get(call.plan, {}).pop((id(call.bound["store"]), last.conversation or ""), None)
     if ending is not None and (ending.run_id, ending.version) == (last.run_id, last.version):
         return ending.values, ending.state
@@ -124,12 +123,6 @@ async def _carried_over(call: Call, book: Ledger, last: RunInfo) -> tuple[Values
         return values, journal.states.get(())
 
     return await digest(await book.read(last.run_id), read)
-
-
-def _busy(info: RunInfo, why: str) -> RunBusyError:
-    error = RunBusyError(f"run {info.run_id!r} {why}")
-    error.run_id = info.run_id
-    return error
 
 
 def remember(call: Call, journal: Journal) -> None:
@@ -149,9 +142,9 @@ async def reopen(call: Call, book: Ledger) -> Journal:
     classes = scope.classes = classes_of(plan, migrations)
     saved = await book.read(resume.run_id)
     if (info := saved.info).owned:
-        raise _busy(info, "is being driven by another caller")
+        raise busy(info, DRIVEN)
     if resume.version not in (None, info.version):
-        raise _busy(info, "has just been changed by another caller")
+        raise busy(info, CHANGED)
 
     def read(past: list[Record], values: Values) -> Journal:
         journal = Journal(values, past)

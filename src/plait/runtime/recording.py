@@ -27,7 +27,7 @@ from plait.journal.journal import Journal
 from plait.journal.records import Noted, Output, Routed, Segment, StateCalled, StateSaved, prefixes
 from plait.journal.shape import annotations_of
 from plait.runtime.questions import journal_of, pause_at, save
-from plait.runtime.routing import route
+from plait.runtime.routing import route, route_at_once
 from plait.runtime.state import State, at_once, find_state
 from plait.runtime.visit import PauseSignal, Visit
 from plait.schedule import SINK, SOURCE
@@ -145,8 +145,13 @@ class Recorder:
             frame.settle(visit, output, self._indexes(known))
             return
         journal.enter(router.address)
-        if not visit.node.chooses_at_once:
+        if not visit.node.chooses_at_once:  # one that does is recorded in the same commit as the output
             await journal.flush()
+        elif not (type(output) is Flow or frame.visit.after or visit.node.branches[0].condition.wants_context):
+            chosen = route_at_once(frame.scope, visit.node, value=output, graph=frame.visit)
+            await self._record_route(router, chosen)
+            frame.settle(visit, output, chosen)
+            return
         chosen = await route(router, output)
         unrecorded = [*frame.visit.after, *([output.feed] if type(output) is Flow else [])]
         early = None if all(feed.ended for feed in unrecorded) else Feed[None]()
@@ -157,8 +162,7 @@ class Recorder:
                 frame.dispatch()
             for feed in unrecorded:
                 await feed.finished()
-            journal.add(Routed(router.address, tuple(frame.plan.nodes[index].name for index in chosen)))
-            await journal.flush()
+            await self._record_route(router, chosen)
         except BaseException as error:
             if early is not None:
                 early.end(error)
@@ -168,6 +172,11 @@ class Recorder:
         else:
             self.undecided.remove(early)
             early.end()
+
+    def _record_route(self, router: Visit, chosen: list[int]) -> Awaitable[None]:
+        nodes = self.frame.plan.nodes
+        self.journal.add(Routed(router.address, tuple([nodes[index].name for index in chosen])))
+        return self.journal.flush()
 
     def stop(self, visit: Visit, kind: InterruptKind) -> bool:
         """Pause at a mark, unless a resume has gone past it."""

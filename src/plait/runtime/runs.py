@@ -26,6 +26,8 @@ from plait.runtime.opening import classes_of, digest
 if TYPE_CHECKING:
     from plait.runtime.runnable import Runnable
 
+_ALL = 2**60
+
 
 class Stored:
     """A stored value, which is read only when it is asked for."""
@@ -162,6 +164,16 @@ class Runs:
         """Remove a run, with the values that no other run of its conversation needs."""
         await self._rewrite(run_id, keep=False)
 
+    async def delete_conversation(self, conversation: str) -> int:
+        """Remove all the runs of a conversation, and all their values. Returns how many there were."""
+        if not isinstance(conversation, str):
+            raise UsageError(f"conversation must be a str, not {type(conversation).__name__}")
+        runs = await self._ledger.runs(conversation=conversation, limit=_ALL)
+        for run in reversed(runs):  # oldest first, so that the state stays as it is until the values go with the last
+            info = await self._ledger.info(run.run_id)
+            await (await self._ledger.claim(info)).rewrite(info.status, None, ())
+        return len(runs)
+
     async def _rewrite(self, run_id: str, *, keep: bool) -> None:
         info = await self._ledger.info(run_id)
         lease = await self._ledger.claim(info)
@@ -169,7 +181,7 @@ class Runs:
             return await lease.rewrite(info.status, None, None)
         try:
             saved = await self._ledger.read(run_id)
-            runs = await self._ledger.runs(conversation=info.conversation, limit=2**60) if info.conversation else []
+            runs = await self._ledger.runs(conversation=info.conversation, limit=_ALL) if info.conversation else []
             others = [await self._ledger.read(each.run_id, values=False) for each in runs if each.run_id != run_id]
 
             def sort_out(past: Sequence[Record], values: Values) -> tuple[bytes, set[Ref]]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from plait.errors import StoreError, UsageError, needs_extra
 from plait.stores.pool import Pool, gate
-from plait.stores.sql import Cursor, SQLStore
+from plait.stores.sql import BASES, Cursor, SQLStore
 
 if TYPE_CHECKING:
     import psycopg
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _PATIENCE = 5  # seconds to wait for a connection, and to keep trying after one is lost
 _SILENCE = 20  # seconds to wait for an answer from a server that is connected
+_ROWS_AT_ONCE = 1000
 _SETUP_LOCK = int.from_bytes(b"plait")
 # A lost connection, a server that is stopping, starting or full, a deadlock, and a transaction that stalled.
 _PASSING = ("08", "57P", "53300", "40", "25P03")
@@ -60,6 +61,16 @@ class PostgresStore(SQLStore):
     def close(self) -> None:
         super().close()
         self._pool.clear()
+
+    def _add(self, db: Cursor, table: str, rows: list[tuple[str, int, bytes]]) -> None:
+        if len(rows) == 1:
+            return super()._add(db, table, rows)
+        sql = (
+            f"INSERT INTO {table} SELECT (SELECT {BASES[table]} FROM plait_runs WHERE run_id = run) + place, data"
+            " FROM unnest(%b::text[], %b::bigint[], %b::bytea[]) AS new (run, place, data)"
+        )
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            db.execute(sql, [*map(list, zip(*rows[start : start + _ROWS_AT_ONCE], strict=True))])
 
     def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
         import psycopg
@@ -127,20 +138,23 @@ class _Cursor:
     """A psycopg cursor that takes `?` for a parameter."""
 
     def __init__(self, cursor: psycopg.Cursor[Any]) -> None:
-        self._cursor = cursor
-
-    @property
-    def rowcount(self) -> int:
-        return self._cursor.rowcount
+        self._cursor, self.rowcount = cursor, 0
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Any:
-        return self._cursor.execute(sql.replace("?", "%s"), parameters)
+        self.rowcount = self._cursor.execute(sql.replace("?", "%s"), parameters).rowcount
+        return self._cursor
 
     def executemany(self, sql: str, rows: Sequence[Sequence[Any]], /) -> None:
-        if len(rows) == 1:  # spares setting up a pipeline
+        """Send all in one message. In a pipeline, the server would wait for a frozen client without any timeout."""
+        import psycopg
+
+        if len(rows) == 1:
             self.execute(sql, rows[0])
-        else:
-            self._cursor.executemany(sql.replace("?", "%s"), rows)
+            return
+        script, sql = psycopg.ClientCursor(self._cursor.connection), sql.replace("?", "%s")
+        self.rowcount = script.execute(";".join([script.mogrify(sql, row) for row in rows])).rowcount
+        while script.nextset():
+            self.rowcount += script.rowcount
 
 
 def _connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:

@@ -45,10 +45,10 @@ CREATE TABLE plait_records (id {key}, data {blob} NOT NULL);
 CREATE TABLE plait_values (id {key}, data {blob} NOT NULL)
 """
 
-_BASES = {"plait_records": f"number * {MAX_ROWS}", "plait_values": f"COALESCE(scope, number) * {MAX_ROWS}"}
+BASES = {"plait_records": f"number * {MAX_ROWS}", "plait_values": f"COALESCE(scope, number) * {MAX_ROWS}"}
 _ADD = {
     table: f"INSERT INTO {table} VALUES ((SELECT {base} FROM plait_runs WHERE run_id = ?) + ?, ?)"
-    for table, base in _BASES.items()
+    for table, base in BASES.items()
 }
 
 
@@ -172,9 +172,13 @@ class SQLStore(BaseStore):
                 for change in batch:
                     _drop(db, change)
             if records := [(c.run_id, *row) for c in batch for row in c.records]:
-                db.executemany(_ADD["plait_records"], records)
+                self._add(db, "plait_records", records)
             if values := [(c.run_id, *row) for c in batch for row in c.values]:
-                db.executemany(_ADD["plait_values"], values)
+                self._add(db, "plait_values", values)
+
+    def _add(self, db: Cursor, table: str, rows: list[tuple[str, int, bytes]]) -> None:
+        """Insert rows, each after the id of its run."""
+        db.executemany(_ADD[table], rows)
 
     def _insert(self, db: Cursor, changes: list[Change]) -> None:
         rows, now = [], self._NOW
@@ -213,7 +217,7 @@ def _change_heads(db: Cursor, sql: str, rows: Sequence[Sequence[object]]) -> Non
 
 
 def _base(db: Cursor, table: str, run_id: str) -> int:
-    return int(db.execute(f"SELECT {_BASES[table]} FROM plait_runs WHERE run_id = ?", (run_id,)).fetchall()[0][0])
+    return int(db.execute(f"SELECT {BASES[table]} FROM plait_runs WHERE run_id = ?", (run_id,)).fetchall()[0][0])
 
 
 def _drop(db: Cursor, change: Change) -> None:

@@ -32,6 +32,11 @@ PRAGMA journal_size_limit = 16777216;
 _creating = threading.Lock()
 
 
+class _Connection(sqlite3.Connection):
+    log_pages = 0
+    """How long it lets the log grow."""
+
+
 class SQLiteStore(SQLStore):
     """Keeps runs in the file at `path`, made on first use and readable by its owner alone. Commits are synced to disk.
 
@@ -51,7 +56,9 @@ class SQLiteStore(SQLStore):
         if name in ("", ":memory:") or "\0" in name:
             raise UsageError(f"{name!r} is no file's path; to keep runs in memory, use MemoryStore()")
         self.path = Path(name).expanduser().resolve()
-        self._pool: Pool[sqlite3.Connection] = Pool()
+        self._pool: Pool[_Connection] = Pool()
+        self._log_pages = 256
+        self._locked_until = 0.0  # so that the writes which are queued behind a frozen process do not each wait it out
         self._has_scraps = False
         self._rebuild_after = 0.0  # so that many deletions in a row spend a twentieth of their time on rebuilding
 
@@ -66,24 +73,25 @@ class SQLiteStore(SQLStore):
         self._pool.clear()
 
     def commit(self, changes: Sequence[Change]) -> bool:
+        # A short log is soon written over in place, which syncs faster than a file that grows. But a commit that many
+        # runs share would fill it at once, and pay for a checkpoint every time.
+        self._log_pages = 256 if len(changes) < 16 else 2048
         landed = super().commit(changes)
         if landed and any(map(erases, changes)):
             self._has_scraps = True
             self._scrub(rebuild=time.monotonic() >= self._rebuild_after)
         return landed
 
-    def _apply(self, db: Cursor, changes: Sequence[Change]) -> None:
-        # A short log is soon written over in place, which syncs faster than a file that grows. But a commit that many
-        # runs share would fill it at once, and pay for a checkpoint every time.
-        db.execute(f"PRAGMA wal_autocheckpoint = {256 if len(changes) < 16 else 2048}")
-        super()._apply(db, changes)
-
     def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
         self._check_open()
+        if write and time.monotonic() < self._locked_until:
+            raise self._locked()
         try:
             with gate:
                 connection = self._pool.take() or self._connect()
                 try:
+                    if connection.log_pages != (pages := self._log_pages):
+                        (connection.log_pages,) = connection.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchone()
                     with connection:
                         return work(connection.execute("BEGIN IMMEDIATE" if write else "BEGIN"))
                 finally:
@@ -92,15 +100,21 @@ class SQLiteStore(SQLStore):
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
                 raise DamagedStoreError(f"{self!r} is no Plait store, or a damaged one: {error}") from error
+            if code == sqlite3.SQLITE_BUSY:
+                self._locked_until = time.monotonic() + 1
+                raise self._locked() from error
             raise StoreError(f"{self!r} could not be {'written' if write else 'read'}: {error}") from error
 
-    def _connect(self) -> sqlite3.Connection:
+    def _locked(self) -> StoreError:
+        return StoreError(f"{self!r} has been locked by another process for {_PATIENCE} seconds; wake or end that one")
+
+    def _connect(self) -> _Connection:
         with _creating:
             with suppress(FileExistsError):
                 self.path.touch(0o600, exist_ok=False)  # SQLite gives its -wal and -shm files the same mode
             if self.path.stat().st_size == 1:  # SQLite would take it for an empty database, and overwrite it
                 raise DamagedStoreError(f"{self!r} is no Plait store: file is not a database")
-            connection = sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
+            connection = _Connection(self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
         try:
             self._prepare(connection)
         except BaseException:

@@ -6,8 +6,11 @@ import json
 from base64 import b64encode
 from collections.abc import Iterable
 from datetime import date, time
+from functools import lru_cache
 from math import isfinite
 from typing import Any
+
+import msgspec
 
 from plait.annotations import checker, show_type
 from plait.journal.codec.classes import Classes, Name, field_types
@@ -28,19 +31,29 @@ from plait.journal.codec.kinds import (
     Node,
     Refusal,
 )
+from plait.journal.codec.recall import Recent
 from plait.journal.codec.table import MALFORMED, Ref, Table, damaged
 
 Shape = tuple[Name, Names, Names, Names]
 """A class, its fields, its extras, and the types of its fields."""
 
+_unpack_shape = msgspec.msgpack.Decoder(tuple[int, str, str, bool, Names, Names, Names]).decode
+
 
 def read_shape(table: Table, ref: Ref) -> Shape:
     """What a shape's row says."""
-    match table.node(ref):
-        case [tag, str(qualname), str(module), bool(contested), list(fields), list(extras), list(types)]:
-            if tag == SHAPE and all(type(name) is str for name in fields + extras + types):
-                return Name(qualname, module, contested), tuple(fields), tuple(extras), tuple(types)
-    raise damaged(ref, "does not name a class")
+    if (shape := _parse_shape(table.body(ref))) is None:
+        raise damaged(ref, "does not name a class")
+    return shape
+
+
+@lru_cache(maxsize=1024)  # each of ten thousand recorded items is a load of its own
+def _parse_shape(body: bytes) -> Shape | None:
+    try:
+        tag, qualname, module, contested, fields, extras, types = _unpack_shape(body)
+    except MALFORMED:
+        return None
+    return (Name(qualname, module, contested), fields, extras, types) if tag == SHAPE else None
 
 
 def reachable(table: Table, refs: Iterable[Ref]) -> set[Ref]:
@@ -66,11 +79,10 @@ def reachable(table: Table, refs: Iterable[Ref]) -> set[Ref]:
 class Loader:
     """One load. It trusts nothing about a row but its checksum, and builds only builtins and `classes`."""
 
-    def __init__(self, table: Table, classes: Classes) -> None:
-        self.table, self.classes = table, classes
+    def __init__(self, table: Table, classes: Classes, recent: Recent | None = None) -> None:
+        self.table, self.classes, self.recent = table, classes, recent
         self.size = 0
         self.shared: dict[Ref, Any] = {}
-        self.shapes: dict[Ref, Shape] = {}
         self.forms: dict[Shape, tuple[Form, Fields]] = {}
         """Today's form of each shape, with today's type of each field whose type has changed."""
 
@@ -84,6 +96,10 @@ class Loader:
     def row(self, ref: Ref, depth: int) -> Any:
         if ref in self.shared:
             return self.shared[ref]
+        # A long sequence of frozen items is made of those that were saved, so the next save need not walk them either.
+        if self.recent and (saved := self.recent.get((self.classes, ref))):
+            kind, items = saved
+            return kind.join(list(items))
         node = self.table.node(ref)
         self.size += len(self.table.bodies[ref]) // 4
         try:
@@ -108,10 +124,8 @@ class Loader:
             raise damaged(ref, "is deeper or larger than any value that Plait saves")
         if node[0] == OBJECT:
             _, shape_ref = node[1]
-            if shape_ref not in self.shapes:
-                self.table.body(shape_ref, ref)
-                self.shapes[shape_ref] = read_shape(self.table, shape_ref)
-            return self.instance(self.shapes[shape_ref], node[2:], ref, depth)
+            self.table.body(shape_ref, ref)
+            return self.instance(read_shape(self.table, shape_ref), node[2:], ref, depth)
         kind, parts = BY_TAG[node[0]], node[1:]
         if len(parts) < 8 or not set(map(type, parts)) <= SCALARS:
             for index, part in enumerate(parts):
@@ -154,9 +168,7 @@ class Loader:
         cls = self.classes.resolve(shape[0])
         if not (form := form_of(cls)):
             raise Refusal(unstorable(cls))
-        # A value that did not fit its annotation when it was saved must still load, so only changed types are checked.
-        hints, stored = field_types(cls), zip(shape[1], shape[3], strict=True)
-        return form, {name: hints[name] for name, was in stored if name in hints and show_type(hints[name]) != was}
+        return form, _retyped(form, shape)
 
     def upgrade(self, form: Form, retyped: Fields, fields: Fields, misfit: str) -> Fields:
         name = form.cls.__qualname__
@@ -168,6 +180,13 @@ class Loader:
         if misfit := _misfit(form, retyped, fields):
             raise Refusal(f"the migration of {name} returned fields that do not fit: {misfit}")
         return fields
+
+
+@lru_cache(maxsize=1024)
+def _retyped(form: Form, shape: Shape) -> Fields:
+    """A value that did not fit its annotation when it was saved must still load, so only changed types are checked."""
+    hints, stored = field_types(form.cls), zip(shape[1], shape[3], strict=True)
+    return {name: hints[name] for name, was in stored if name in hints and show_type(hints[name]) != was}
 
 
 def _misfit(form: Form, retyped: Fields, fields: Fields) -> str:

@@ -55,12 +55,16 @@ class Form:
 
     def misfit(self, fields: Fields) -> str:
         """Why stored fields do not fit the class as it is today, or "" if they do."""
+        if tuple(fields) == self.fields:
+            return ""
         gone = [f"it no longer has the field {name!r}" for name in fields if name not in self.fields]
         new = [name for name in self.fields if name not in fields and name not in self.defaults]
         return ", and ".join(gone + [f"its new field {name!r} has no default" for name in new])
 
     def build(self, fields: Fields, extras: Fields) -> Any:
         """The instance with fields that fit, and with defaults for those that are left out."""
+        if tuple(fields) == self.fields:
+            return self.join(fields, extras)
         whole: Fields = {}
         for name in self.fields:
             whole[name] = fields[name] if name in fields else self.defaults[name](whole)

@@ -65,7 +65,9 @@ class Kind(NamedTuple):
 
 
 def _flatten(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    return chain.from_iterable(mapping.items())
+    parts: list[Any] = [None, None] * len(mapping)
+    parts[::2], parts[1::2] = mapping, mapping.values()
+    return parts
 
 
 def _pair(parts: list[Any]) -> dict[Any, Any]:

@@ -6,16 +6,15 @@ value is remembered by its id, and a mutable one by the identity of everything t
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
-import sys
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
+from plait.journal.codec.identity import identical_prefix
 from plait.journal.codec.kinds import Node
 from plait.journal.codec.table import Ref
 
@@ -25,9 +24,6 @@ Watch = tuple[Views, tuple[Any, ...]]
 
 END = (object(),)
 """Follows each container in a `Watch`, or an item that moved to the next container would go unnoticed."""
-
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
-_Memory = ctypes.c_char * sys.maxsize
 
 
 class View:
@@ -40,18 +36,6 @@ class View:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.split(self.value))
-
-
-def identical_prefix(old: tuple[Any, ...], new: tuple[Any, ...]) -> int:
-    """How many leading items are the very same objects."""
-    # In CPython, which msgspec requires, a tuple ends with the addresses of its items. A tuple cannot change, and keeps
-    # its items alive, so comparing those bytes is `map(operator.is_, old, new)`, fifty times faster. That
-    # is what keeps the cost of a step nearly flat as a history grows.
-    before = memoryview(_Memory.from_address(id(old) + tuple.__basicsize__))[: len(old) * _POINTER]
-    after = ctypes.string_at(id(new) + tuple.__basicsize__, len(new) * _POINTER)
-    if after.startswith(before):
-        return len(old)
-    return bisect_left(range(len(old)), True, key=lambda i: not after.startswith(before[: (i + 1) * _POINTER]))
 
 
 @dataclass(slots=True)

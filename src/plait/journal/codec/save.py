@@ -96,18 +96,21 @@ class Saver(Encoder):
     def contents(self, value: Any, kind: Kind, parts: tuple[Any, ...]) -> Node:
         is_long = len(parts) >= long(kind)
         if type(value) is dict:
-            self.watches.append(((value, value.values(), END), parts[::2] + parts[1::2] + END))
+            self.watches.append(((value, value.values(), END), (*value, *value.values(), *END)))
         elif kind.mutable:
             self.watches.append(((value if type(value) in (list, set) else View(kind.split, value),), parts))
             self.watches.append(((END,), END))
         if is_long and kind.layout != "set":
             return self._follow(kind, parts)
+        if is_long and set(map(type, parts)) in ({str}, {int}):
+            return self._follow(kind, tuple(sorted(parts)))
         return super().contents(value, kind, parts)
 
     def _follow(self, kind: Kind, items: tuple[Any, ...]) -> Node:
         """Encode a long sequence, going on from the last one that began with the same objects."""
         key = self.classes, kind.tag, *map(id, items[:8])
         trail: Trail = self.recent.pop(key) or Trail([kind.tag])
+        self.recent.pop((self.classes, trail.ref))
         trail.rewind(items)
         kept = trail.marks[-1][0] + 1
         earlier = Earlier(trail.ref, kept, trail.node[kept:]) if trail.ref else None
@@ -123,6 +126,8 @@ class Saver(Encoder):
             trail.items, trail.ref = items, node[1]
             weight = 3 * PART_SIZE * (len(items) + len(trail.seen)) + min(trail.marks[-1][3], len(added) + PAGE)
             self.recent.put(key, trail, weight)
+            if not trail.views:
+                self.recent.put((self.classes, trail.ref), (kind, items), 0)  # for `Loader.row`
         return node
 
     def _advance(self, trail: Trail, kind: Kind, items: tuple[Any, ...]) -> bytes:

@@ -15,6 +15,7 @@ from zlib import crc32
 import msgspec
 
 from plait.errors import DamagedStoreError
+from plait.journal.codec.identity import identical_prefix
 from plait.journal.codec.kinds import SHAPE, Node
 
 Ref = int
@@ -188,6 +189,10 @@ def _anchor(node: list[Node], at: int) -> int:
 
 def _difference(old: list[Node], new: list[Node], offset: int) -> list[Splice]:
     """Splices that turn `old` into `new`, in linear time. Parts are compared as bytes, because 1 == True == 1.0."""
+    if old and new:  # An edit in the middle leaves both ends as they were.
+        head = identical_prefix(tuple(old), tuple(new))
+        tail = identical_prefix(tuple(old[head:][::-1]), tuple(new[head:][::-1]))
+        old, new, offset = old[head : len(old) - tail], new[head : len(new) - tail], offset + head
     if not old or not new:
         return [(offset, offset + len(old), new)]
     before, after = [*map(pack, old), b""], [*map(pack, new), b""]

@@ -57,7 +57,7 @@ class Values:
 
     def load(self, ref: Ref, classes: Classes) -> Any:
         """The value as it was saved. It shares nothing mutable with any other."""
-        return Loader(self._table, classes).run(ref)
+        return Loader(self._table, classes, self._recent).run(ref)
 
     def check(self, refs: Iterable[Ref], classes: Classes) -> None:
         """Raise what `load` would raise for any of these, in time linear in the rows that they need."""
