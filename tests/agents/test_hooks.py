@@ -116,7 +116,7 @@ async def test_a_hook_that_returns_the_wrong_thing_is_told_so(hook, complaint):
 async def test_a_hook_that_parts_a_call_from_its_result_does_not_reach_the_model():
     model = ScriptedModel([call("add", a=1, b=2), "ok"])
     agent = Agent(model, [add], before_model=lambda request: replace(request, messages=request.messages[-1:]))
-    with pytest.raises(PlaitError, match="before_model.*no call with that id"):
+    with pytest.raises(PlaitError, match=r"before_model.*no call with that id"):
         await agent.invoke("go")
     assert len(model.calls) == 1
 

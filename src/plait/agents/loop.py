@@ -197,7 +197,7 @@ class TurnLoop(Generic[In, Out]):
         except RunCancelledError:
             return Turn(run_id, message, "cancelled")
         except Exception as error:
-            # If it is not the turn that failed, the message must stay. One that the app refuses must not block the rest.
+            # If it is not the turn that failed, the message must stay. One of the wrong type must not block the rest.
             info = await self._inbox.turn(run_id)
             has_failed = isinstance(error, MappingError) if info is None else info.status == "failed"
             if isinstance(error, StoreError) or not has_failed:

@@ -2,12 +2,9 @@
 
 import asyncio
 import json
-import math
 import re
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
-from email.utils import parsedate_to_datetime
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -22,6 +19,7 @@ from plait.models.errors import (
     ModelError,
     RateLimitError,
     UnavailableError,
+    seconds_to_wait,
 )
 from plait.models.events import EventSplitter
 from plait.models.transport import SharedConnections
@@ -120,7 +118,7 @@ class Endpoint:
             f"{self.url} {what}. It said{f' (HTTP {status})' if status else ''}: {self._quote(said) or 'nothing'}",
             status=status,
             retryable=False if "insufficient_quota" in labels else retryable,
-            retry_after=_retry_after(headers),
+            retry_after=seconds_to_wait(headers),
         )
 
     def unreadable(self, fault: str, payload: bytes) -> ModelError:
@@ -186,16 +184,3 @@ def _classify(status: int, text: str) -> tuple[type[ModelError], str]:
     if status < 400:
         return ModelError, "redirects, and a key is not sent on: give the final address as base_url"
     return ModelError, "refused the request"
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    readers: list[Callable[[], float]] = [
-        lambda: float(headers["retry-after-ms"]) / 1000,
-        lambda: float(headers["retry-after"]),
-        lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
-    ]
-    for read in readers:
-        with suppress(KeyError, ValueError, OverflowError):
-            if math.isfinite(seconds := read()):
-                return max(seconds, 0)
-    return None

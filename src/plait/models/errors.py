@@ -1,5 +1,10 @@
 """How a call to a model fails, whoever provides the model."""
 
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
 from plait.errors import PlaitError
 from plait.messages import Message
 
@@ -68,3 +73,19 @@ class InvalidOutputError(ModelError):
     """The reply, which is in `partial`, does not fit the type that was asked for."""
 
     retryable = True
+
+
+def seconds_to_wait(headers: Mapping[str, str]) -> float | None:
+    """How long a response asks its client to wait. The headers are looked up in lower case."""
+    from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
+
+    readers: list[Callable[[], float]] = [
+        lambda: float(headers["retry-after-ms"]) / 1000,
+        lambda: float(headers["retry-after"]),
+        lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
+    ]
+    for read in readers:
+        with suppress(KeyError, ValueError, OverflowError):
+            if math.isfinite(seconds := read()):
+                return max(seconds, 0)
+    return None
