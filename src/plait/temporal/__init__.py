@@ -9,7 +9,8 @@ Work with a `queue=` becomes a small run of its own (`placing`), which a worker 
 from plait.errors import needs_extra
 
 with needs_extra("temporal"):
+    from plait.temporal.connection import DEFAULT_QUEUE
     from plait.temporal.remote import TemporalRunnable
     from plait.temporal.worker import Worker, run_worker
 
-__all__ = ["TemporalRunnable", "Worker", "run_worker"]
+__all__ = ["DEFAULT_QUEUE", "TemporalRunnable", "Worker", "run_worker"]

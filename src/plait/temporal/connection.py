@@ -12,7 +12,7 @@ from typing import NamedTuple
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
@@ -75,32 +75,42 @@ class Connection:
             )
 
     async def is_open(self, job: Job) -> bool:
-        handle = (await self.client()).get_workflow_handle(job.workflow_id)
-        async with self._asking():
-            return (await handle.describe()).status is WorkflowExecutionStatus.RUNNING
+        found = await self._describe(job)
+        return found is not None and found.status is WorkflowExecutionStatus.RUNNING
+
+    async def has_missed(self, job: Job) -> bool:
+        """Whether it has no workflow, other than because an operator or a refusal has ended one."""
+        found = await self._describe(job)
+        return found is None or found.status is WorkflowExecutionStatus.COMPLETED
 
     async def trouble(self, job: Job) -> Trouble | None:
         """Why no worker has the run, unless they are merely busy."""
+        if (found := await self._describe(job)) is None:
+            return Trouble("it has not been started on this server")
+        if found.status is WorkflowExecutionStatus.FAILED:
+            try:
+                async with self._asking():
+                    await (await self.client()).get_workflow_handle(job.workflow_id, run_id=found.run_id).result()
+            except WorkflowFailureError as failure:
+                return Trouble(getattr(failure.cause.__cause__, "message", str(failure.cause)), is_final=True)
+        if found.status is not WorkflowExecutionStatus.RUNNING:
+            return Trouble(f"its workflow is {found.status.name.lower() if found.status else 'closed'}")
+        for pending in found.raw_description.pending_activities:
+            if pending.last_failure.application_failure_info.type == REFUSED:
+                return Trouble(pending.last_failure.message)
+        if not await self._has_workers(job.queue):
+            return Trouble(f"no worker serves the queue {job.queue!r}; start one with `plait worker`")
+        return None
+
+    async def _describe(self, job: Job) -> WorkflowExecutionDescription | None:
         handle = (await self.client()).get_workflow_handle(job.workflow_id)
         async with self._asking():
             try:
-                found = await handle.describe()
-                if found.status is WorkflowExecutionStatus.FAILED:
-                    await handle.result()
-            except WorkflowFailureError as failure:
-                return Trouble(getattr(failure.cause.__cause__, "message", str(failure.cause)), is_final=True)
+                return await handle.describe()
             except RPCError as error:
                 if error.status is not RPCStatusCode.NOT_FOUND:
                     raise
-                return Trouble("it has not been started on this server")
-            if found.status is not WorkflowExecutionStatus.RUNNING:
-                return Trouble(f"its workflow is {found.status.name.lower() if found.status else 'closed'}")
-            for pending in found.raw_description.pending_activities:
-                if pending.last_failure.application_failure_info.type == REFUSED:
-                    return Trouble(pending.last_failure.message)
-            if not await self._has_workers(job.queue):
-                return Trouble(f"no worker serves the queue {job.queue!r}; start one with `plait worker`")
-        return None
+                return None
 
     async def _has_workers(self, queue: str) -> bool:
         client = await self.client()

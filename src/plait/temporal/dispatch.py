@@ -9,7 +9,7 @@ from time import time
 from typing import Any
 
 from plait import errors
-from plait.errors import DispatchError, Paused, PlaitError, ResumeError, RunCancelledError, RunTimeoutError, UsageError
+from plait.errors import DispatchError, Paused, PlaitError, RunCancelledError, RunTimeoutError, UsageError
 from plait.events import Discarded, Event, NodeEnd, NodeError, Pause, Result
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes
@@ -29,7 +29,7 @@ from plait.streams.feed import Flow
 from plait.temporal.following import Fleet, Follower
 from plait.temporal.packing import EVENTS, pack, rebuilt
 from plait.temporal.relaying import Callbacks, Chunks, Events
-from plait.temporal.standing import Order, Standing, standing, standing_of
+from plait.temporal.standing import Order, standing, standing_of
 from plait.temporal.workflow import Job
 
 
@@ -118,7 +118,7 @@ class Dispatch(Call):
             self.visit.number = next(scope.run.numbers)
             self.relay = Events(watch, self.visit.number, scope.run.numbers, self.callbacks)
         await self.fleet.connection.client()  # so that with no server nothing is stored
-        self.identity = await self.fleet.channel.identity()
+        await self.fleet.channel.identity()  # which makes its tables
 
     async def start(self) -> str:
         """Leave the run to the workers, and return its id."""
@@ -128,12 +128,8 @@ class Dispatch(Call):
         try:
             if await self._can_join() or await self._enqueue():
                 await self.wake()
-        except ResumeError:
-            with suppress(PlaitError):
-                await self._remind(await standing(self.book, run_id))
-            raise
         except DispatchError as error:
-            raise self._kept(f"run {run_id!r} has not been started: {error}") from None
+            raise self._kept(f"Temporal has not heard of run {run_id!r}: {error}") from None
         return run_id
 
     async def wake(self) -> None:
@@ -144,14 +140,8 @@ class Dispatch(Call):
         """Wait for a run that another call has started."""
         await self.open()
         stood = await standing(self.book, self.given.run_id)
-        await self._remind(stood)
-        self._take_up(stood.nonce, stood.order)
+        await self._take_up(stood.order or Order(queue=self.fleet.queue))
         return await self.follow()
-
-    async def _remind(self, stood: Standing) -> None:
-        """Whoever stored the run may have died before waking its workflow, and this call may be their second try."""
-        if stood.order and stood.is_awaited and not stood.info.owned and stood.info.graph == self.graph:
-            await self.fleet.connection.wake(self._job(stood.nonce, stood.order))
 
     async def follow(self) -> Any:
         assert self.job is not None
@@ -173,7 +163,8 @@ class Dispatch(Call):
         return self._kept(f"nobody drives run {self.visit.scope.run.id!r}: {reason}")
 
     def _kept(self, trouble: str) -> DispatchError:
-        remedy = f"The run is kept: Resume({self.visit.scope.run.id!r}) goes on with it, and runs.cancel gives it up"
+        resume = f"Resume({self.visit.scope.run.id!r})"
+        remedy = f"The run is kept for the workers: {resume} offers it to them again, and runs.cancel gives it up"
         return self.visit.scope.error(DispatchError, f"{trouble}. {remedy}")
 
     async def diverged(self) -> None:
@@ -205,7 +196,7 @@ class Dispatch(Call):
             return False
         if stood.info.owned or not (stood.order and stood.is_awaited and stood.order.serves(self.order)):
             return False
-        self._take_up(stood.nonce, stood.order)
+        await self._take_up(stood.order)
         return True
 
     async def _enqueue(self) -> bool:
@@ -215,21 +206,16 @@ class Dispatch(Call):
                 self.given, self.is_stream = Flow.of([chunk async for chunk in chunks]), False
         journal = await (opening.reopen if self.resumes else opening.begin)(self, self.book)
         if () in journal.outputs:
-            self._take_up(journal.nonce, Order())
+            await self._take_up(Order())
             return False
-        self._take_up(journal.nonce, self.order)
         self.order.nonce = journal.nonce
+        await self._take_up(self.order)
         journal.add(self.order.noted(journal.notes), Stopped("queued", time()))
         await journal.lease.release("queued", *journal.take())
         return True
 
-    def _take_up(self, nonce: str, order: Order | None) -> None:
-        self.order = order or self.order
-        self.job = self._job(nonce, self.order)
-
-    def _job(self, nonce: str, order: Order) -> Job:
-        run_id, lease = self.visit.scope.run.id, self.fleet.channel.store.lease
-        return Job(self.graph, run_id, nonce, self.identity, lease, order.queue, order.site is not None)
+    async def _take_up(self, order: Order) -> None:
+        self.order, self.job = order, await order.job(self.graph, self.visit.scope.run.id, self.fleet.channel)
 
     async def _outcome(self, follower: Follower) -> Any:
         """The output as it is stored, or else what the call raises."""

@@ -125,6 +125,7 @@ class Look:
         end = monotonic() + grace
         while not self._hand_over(max(0, end - monotonic())):  # it may be just about to take the run
             await asyncio.sleep(0.05)
+        logger.info("handing over run %r", self.job.run_id)
 
     def _hand_over(self, grace: float) -> bool:
         """Leave the run queued at its next safe point. This goes to our own lease: the run may have a new owner."""
@@ -179,7 +180,7 @@ class Look:
         if stood.info.status == "running":
             call.signals = (await self.fleet.channel.head(self.job.run_id)).signals
         self.call, call.host = call, self.placer
-        sender = Sender(self.fleet.channel, self.job.run_id, Place(order.ticket, stood.info.version))
+        sender = self._sender(order, stood)
         try:
             await _relay(call, sender)
         except Paused as pause:
@@ -202,6 +203,12 @@ class Look:
         stopped = Stopped("failed", time(), failure=Failure(DispatchError.__name__, values.save(text, Classes()), ()))
         lease = await self.book.claim(stood.info)
         await lease.release("failed", [records.encode([stopped])], values.take_new())
+        sender = self._sender(stood.order or Order(), stood)
+        await sender.send(("end", b""))
+        await sender.flush()
+
+    def _sender(self, order: Order, stood: Standing) -> Sender:
+        return Sender(self.fleet.channel, self.job.run_id, Place(order.ticket, stood.info.version))
 
 
 async def _relay(call: HostedCall, sender: Sender) -> None:

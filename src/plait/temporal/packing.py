@@ -12,7 +12,7 @@ import msgspec
 
 from plait import events
 from plait.callbacks import Absent
-from plait.errors import CodecError
+from plait.errors import CodecError, PlaitError
 from plait.events import Event
 from plait.journal.codec import Classes, Values
 from plait.journal.codec.classes import Name
@@ -74,7 +74,7 @@ def pack_error(error: BaseException) -> bytes:
     while link is not None and len(chain) < _CAUSES:
         names = [str(Name.of(cls)) for cls in type(link).__mro__ if issubclass(cls, BaseException)]
         attributes = {name: value for name, value in vars(link).items() if _is_plain(value)}
-        if link.__cause__ is None and (trace := "".join(traceback.format_tb(link.__traceback__))):
+        if not isinstance(link, PlaitError) and (trace := "".join(traceback.format_tb(link.__traceback__))):
             attributes["__notes__"] = [*attributes.get("__notes__", ()), f"On the worker:\n{trace.rstrip()}"]
         chain.append((names, str(link), link.args if _is_plain(link.args) else (str(link),), attributes))
         link = link.__cause__

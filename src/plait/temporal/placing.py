@@ -134,9 +134,8 @@ class _Piece(Dispatch):
         if stood.stopped and answers is not None:
             return await super().start()
         await self.open()
-        self._take_up(
-            stood.nonce, stood.order if stood.is_awaited else Order(queue=self.fleet.queue, site=self.order.site)
-        )
+        unwatched = Order(nonce=stood.nonce, queue=self.fleet.queue, site=self.order.site)
+        await self._take_up(stood.order if stood.order and stood.is_awaited else unwatched)
         if not stood.stopped:
             await self.wake()  # whoever stored it may have died before it could
         return self.run_id

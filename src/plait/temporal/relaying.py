@@ -84,7 +84,8 @@ class Events:
                 self._streaming[event.visit] = event
             elif isinstance(event, NodeEnd | NodeError | Discarded):
                 self._open.pop(event.visit, None)
-                self._streaming.pop(event.visit, None)
+            if isinstance(event, Discarded) or (isinstance(event, NodeEnd) and event.output is not Absent.PAUSED):
+                self._streaming.pop(event.visit, None)  # one that was cancelled or has paused will stream again
             await self._send(event)
 
     async def _send(self, event: Event) -> None:
@@ -129,5 +130,6 @@ class Callbacks:
         return NodeRun(path, path[-1] if path else self._graph, event.kind, event.run_id, attempt, parent, {}, {})
 
     def _call(self, method: str, node: NodeRun, value: Any) -> None:
-        for listener in self._watch._chosen(node.path, node.kind):
+        chosen = (each for where, each in self._watch.listeners if not where or where.matches(node.path, node.kind))
+        for listener in dict.fromkeys(chosen):
             listener.tell(method, node, value)

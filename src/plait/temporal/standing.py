@@ -16,6 +16,8 @@ from plait.journal.journal import Journal
 from plait.journal.ledger import Ledger
 from plait.journal.records import Noted, Question, Record, Resumed, Started, Stopped
 from plait.journal.store import RunInfo
+from plait.temporal.channel import Channel
+from plait.temporal.workflow import Job
 
 _NOTE = "plait.temporal"
 _MISHAPS = (StoreError.__name__, LeaseLostError.__name__, asyncio.CancelledError.__name__)
@@ -61,6 +63,10 @@ class Order(msgspec.Struct, omit_defaults=True):
         """Whether a caller with the other order loses nothing by following this one."""
         is_plain = other.queue == self.queue and not other.max_steps and not other.options
         return is_plain and self.chunks >= other.chunks and set(self.events) >= set(other.events)
+
+    async def job(self, graph: str, run_id: str, channel: Channel) -> Job:
+        store, is_placed = await channel.identity(), self.site is not None
+        return Job(graph, run_id, self.nonce, store, channel.store.lease, self.queue, is_placed)
 
     def noted(self, notes: dict[str, str]) -> Noted:
         return Noted({**notes, _NOTE: msgspec.json.encode(self).decode()})

@@ -6,17 +6,14 @@ import asyncio
 import logging
 import signal
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import timedelta
-from time import monotonic
 from typing import Self, TypedDict, Unpack
 
 from temporalio import activity, worker
 from temporalio.client import Client
 
-from plait.errors import ResumeError, StoreError, UsageError
+from plait.errors import UsageError
 from plait.runtime.runnable import Runnable
-from plait.runtime.runs import Runs
 from plait.streams.tasks import stop, wait_out
 from plait.temporal.catalog import Catalog, Target
 from plait.temporal.channel import Channel
@@ -24,11 +21,10 @@ from plait.temporal.connection import DEFAULT_QUEUE, Connection
 from plait.temporal.driving import Look, refusal
 from plait.temporal.following import Fleet
 from plait.temporal.remote import check_settings
+from plait.temporal.sweeping import Sweeper
 from plait.temporal.workflow import DRIVE, Job, RunWorkflow, activity_queue
 
 logger = logging.getLogger("plait")
-
-_SWEEP_S = 30
 
 
 class Worker:
@@ -56,17 +52,18 @@ class Worker:
         self._catalog = Catalog(targets if isinstance(targets, Iterable) else [targets])
         self._connection = Connection(address)
         stores = [store for each in self._catalog.targets.values() if (store := getattr(each, "store", None))]
-        self._channels = {store: Channel(store) for store in stores or [None]}
-        self._tasks: list[asyncio.Task[None]] = []
-        self._has_leftovers = asyncio.Event()
+        graphs = self._catalog.targets.keys()
+        self._sweepers = {
+            store: Sweeper(Channel(store), self._connection, graphs, self._queues) for store in stores or [None]
+        }
 
     async def __aenter__(self) -> Self:
         client = await self._connection.client()
-        for channel in self._channels.values():
-            await channel.identity()  # so that a store which cannot be reached shows now
+        for sweeper in self._sweepers.values():
+            await sweeper.channel.identity()  # so that a store which cannot be reached shows now
         self._pollers = [self._poller(client, queue, placed) for queue in self._queues for placed in (False, True)]
         self._tasks = [asyncio.create_task(poller.run()) for poller in self._pollers]
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._sweeps = [asyncio.create_task(sweeper.run()) for sweeper in self._sweepers.values()]
         logger.info("serving %s on %s", ", ".join(self._catalog.targets), ", ".join(self._queues))
         return self
 
@@ -75,7 +72,7 @@ class Worker:
             running = [poller for poller, task in zip(self._pollers, self._tasks, strict=True) if not task.done()]
             await wait_out([*self._tasks, *(asyncio.create_task(poller.shutdown()) for poller in running)])
         finally:
-            await stop([self._sweeper])
+            await stop(self._sweeps)
         for task in self._tasks:
             task.result()
 
@@ -99,7 +96,7 @@ class Worker:
                 signal.signal(number, handler)
 
     def _poller(self, client: Client, queue: str, is_placed: bool) -> worker.Worker:
-        lease = min(channel.store.lease for channel in self._channels.values())
+        lease = min(sweeper.channel.store.lease for sweeper in self._sweepers.values())
         return worker.Worker(
             client,
             task_queue=activity_queue(queue, is_placed),
@@ -120,35 +117,15 @@ class Worker:
             app = self._catalog.find(job.graph)
             if not isinstance(app, Runnable) or app.store is None:
                 raise UsageError(f"its {job.graph!r} has no store")
-            fleet = Fleet(self._connection, self._channels[app.store], job.queue, self._patience)
+            sweeper = self._sweepers[app.store]
+            fleet = Fleet(self._connection, sweeper.channel, job.queue, self._patience)
             look = Look(job, app, fleet, self._catalog, self._grace)
             seconds = await look.take()
         except Exception as error:  # a run's own errors do not get here
             raise refusal(job, error) from None
         if look.placer.has_placed:
-            self._has_leftovers.set()
+            sweeper.has_leftovers.set()
         return seconds
-
-    async def _sweep(self) -> None:
-        """Delete placed work soon after its run has finished, and old messages now and then."""
-        due = 0.0
-        while True:
-            if is_due := monotonic() >= due:
-                due = monotonic() + _SWEEP_S
-            self._has_leftovers.clear()
-            for channel in self._channels.values():
-                try:
-                    if is_due:
-                        await channel.forget()
-                    for run_id in await channel.spent():
-                        with suppress(ResumeError):  # another worker sweeps too
-                            await Runs(channel.store).delete(run_id)
-                except StoreError as error:
-                    logger.warning("cannot delete what finished runs have left: %s", error)
-            await asyncio.sleep(1)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SWEEP_S):
-                    await self._has_leftovers.wait()
 
 
 class WorkerOptions(TypedDict, total=False):

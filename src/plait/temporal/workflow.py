@@ -1,11 +1,13 @@
 """The workflow of a run. It knows nothing but the run's name, so its history holds no values and no user's code."""
 
+from asyncio import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
 
 DRIVE = "plait.drive"
 REFUSED = "Refused"
@@ -51,22 +53,29 @@ class RunWorkflow:
 
     @workflow.run
     async def run(self, job: Job) -> None:
-        while True:
-            self.woken = False
-            seconds: float | None = await workflow.execute_activity(
-                DRIVE,
-                job,
-                task_queue=activity_queue(job.queue, job.is_placed),
-                heartbeat_timeout=timedelta(seconds=job.lease),
-                start_to_close_timeout=timedelta(days=3650),  # one is required, and a run may take any time
-                retry_policy=_RETRIES,
-                # Otherwise the workflow would close first, and the worker hear only that its task is gone.
-                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            )
-            if seconds is None and not self.woken:
-                return
-            if seconds and not self.woken:
-                with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self.woken, timeout=seconds)
-            if workflow.info().get_current_history_length() > _HISTORY:
+        try:
+            while await self._look(job):
+                if workflow.info().get_current_history_length() > _HISTORY:
+                    workflow.continue_as_new(job)
+        except (ActivityError, CancelledError):
+            if self.woken:  # a caller has resumed the run while this workflow was on its way out
                 workflow.continue_as_new(job)
+            raise
+
+    async def _look(self, job: Job) -> bool:
+        """Returns whether another look is due."""
+        self.woken = False
+        seconds: float | None = await workflow.execute_activity(
+            DRIVE,
+            job,
+            task_queue=activity_queue(job.queue, job.is_placed),
+            heartbeat_timeout=timedelta(seconds=job.lease),
+            start_to_close_timeout=timedelta(days=3650),  # one is required, and a run may take any time
+            retry_policy=_RETRIES,
+            # Otherwise the workflow would close first, and the worker hear only that its task is gone.
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        if seconds and not self.woken:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(lambda: self.woken, timeout=seconds)
+        return seconds is not None or self.woken
