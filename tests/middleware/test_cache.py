@@ -4,11 +4,13 @@ from itertools import count
 
 import pytest
 
-from plait import Chain, concat
+from plait import Chain, Context, concat
 from plait.errors import UsageError
+from plait.messages import Message, ToolCall
 from plait.middleware import cache, retry
 from plait.models import ToolSpec, UnavailableError
 from plait.testing import ScriptedModel, Stall
+from plait.tools import ToolError, ToolsNode, tool
 from tests.support.watching import Log, cause_of, wrapped
 
 
@@ -40,6 +42,32 @@ async def test_a_models_options_are_part_of_the_key():
     settings = [{}, {"temperature": 1}, {"tools": [ToolSpec("add")]}, {"tools": [ToolSpec("add")]}]
     replies = [await app.invoke("hi", options={"model": options}) for options in settings]
     assert [reply.text for reply in replies] == ["one", "two", "three", "three"]
+
+
+async def test_so_are_the_options_of_what_the_node_calls():
+    async def tone(_, ctx: Context):
+        return ctx.options["tone"]
+
+    app = wrapped(wrapped(tone), cache(scope="all"))
+    for key in ("function", ("node", "node")):
+        assert [await app.invoke("", options={key: {"tone": each}}) for each in ("warm", "dry")] == ["warm", "dry"]
+
+
+async def test_a_tools_result_answers_the_new_call_and_its_error_is_not_kept():
+    runs = count()
+
+    @tool
+    async def weather(city: str) -> str:
+        """The weather in a city."""
+        if not (run := next(runs)):
+            raise ToolError("try again")
+        return f"{city} {run}"
+
+    app, seen = Chain().then(ToolsNode([weather])).compile(middleware={"tool": cache(scope="all")}), []
+    for id in "abc":
+        (result,) = await app.invoke(Message.assistant([ToolCall(id=id, name="weather", arguments='{"city": "Oslo"}')]))
+        seen.append((result.call_id, result.is_error or result.text))
+    assert seen == [("a", True), ("b", "Oslo 1"), ("c", "Oslo 1")]
 
 
 async def test_the_least_recently_used_and_the_old_are_dropped(waits):

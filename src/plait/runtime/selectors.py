@@ -32,6 +32,10 @@ class Selector(NamedTuple):
             return False
         return kind == self.last or (path[depth] == self.last and (self.deep or len(path) == depth + 1))
 
+    def may_reach(self, path: Path) -> bool:
+        """Whether it may match the node at `path`, or anything that this node calls."""
+        return self.prefix[: len(path)] == path[: len(self.prefix)]
+
 
 class Chooser(Generic[T]):
     """Finds the things that are for a node, in their order, without asking every selector."""
