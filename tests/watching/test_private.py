@@ -8,10 +8,12 @@ from contextlib import suppress
 import pytest
 
 from plait import END, START, Callback, Chain, Context, Graph, PlaitError
-from plait.callbacks import Absent
-from plait.middleware import cache, fallback, retry
+from plait.callbacks import Absent, loggable
+from plait.middleware import cache, fallback, redact, retry
 from plait.otel import Tracing
+from plait.stores import MemoryStore
 from plait.testing import ScriptedModel
+from plait.wire import details_data
 from tests.support.watching import Log, wrapped
 
 SECRET = "hunter" + "2"
@@ -151,6 +153,8 @@ GRAPHS = {
     "a guard's error": lambda: Chain().then(fetch).then(size, private=True, middleware=[guard]).then(str),
     "retried": lambda: Chain().then(refuse, private=True, middleware=[rescue, retry(delay=0)]),
     "rejected": lambda: Chain().then(fetch, private=True, middleware=[retry(delay=0, reject=bool)]),
+    "inside a redacted node": lambda: Chain().then(wrapped(fetch_stream), middleware=[redact(SECRET)]),
+    "a redacted node's error": lambda: Chain().then(refuse, middleware=[redact(SECRET)]),
     "an alternative's": lambda: Chain().then(refuse, private=True, middleware=[fallback(wrapped(fetch_stream))]),
 }
 
@@ -158,6 +162,17 @@ GRAPHS = {
 @pytest.mark.parametrize("make", GRAPHS.values(), ids=GRAPHS)
 async def test_a_private_value_is_shown_nowhere(make, shown):
     assert SECRET not in await shown(make().compile())
+
+
+@pytest.mark.parametrize("make", GRAPHS.values(), ids=GRAPHS)
+async def test_nor_is_it_in_the_error_to_log_or_the_stored_run_when_nobody_watches(make):
+    app, texts = make().compile(store=MemoryStore()), []
+    for each in (app.bind(store=None), app):
+        try:
+            await each.invoke("", run_id="r")
+        except PlaitError as error:
+            texts += traceback.format_exception(loggable(error))
+    assert SECRET not in "".join(texts) + repr(details_data(await app.runs.inspect("r")))
 
 
 async def test_the_search_finds_a_value_that_is_not_private(shown):

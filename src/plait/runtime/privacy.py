@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait.callbacks import Absent, PrivateError, loggable, mark_private
-from plait.errors import BranchError, MappingError, MergeError
-from plait.runtime.attempts import Veil
+from plait.runtime.attempts import Attempt, Veil
 from plait.runtime.visit import Visit
 from plait.streams import Stream
 from plait.streams.feed import Flow
@@ -28,12 +27,20 @@ def shown(value: Any, is_private: bool, veils: Sequence[Veil]) -> Any:
     return value
 
 
-def shown_error(error: BaseException, visit: Visit, is_veiled: bool) -> BaseException:
+def is_veiled(visit: Visit) -> bool:
+    """Whether it runs inside a node whose output is redacted."""
+    above = visit.parent
+    while above is not None and not (type(above) is Attempt and above.veils):
+        above = above.parent
+    return above is not None
+
+
+def shown_error(error: BaseException, visit: Visit, has_veils: bool) -> BaseException:
     """An error that may quote a private value is replaced, here and wherever it or its effects are seen next."""
-    is_exposed = is_veiled or visit.private_input or visit.private_output
+    is_exposed = has_veils or visit.private_input or visit.private_output
     if isinstance(error, asyncio.CancelledError):
         return asyncio.CancelledError() if is_exposed or loggable(error) is not error else error
-    if is_exposed or (isinstance(error, BranchError | MappingError | MergeError) and visit.scope.plan.has_secrets):
+    if is_exposed:
         mark_private(error)
     if (safe := loggable(error)) is not error and isinstance(safe, PrivateError):
         safe.path = safe.path or visit.path

@@ -26,14 +26,14 @@ class Wiring:
         self.rules: Rules = [*inherited, *((selector, each) for selector, each in own if selector)]
         self.endpoints: dict[int, Endpoint] = {}
         self.is_idle = True
-        """Whether all its middleware has nothing to do for as long as brisk nodes succeed."""
+        """Whether all its middleware has nothing to do for as long as the nodes succeed."""
         self._inner: WeakKeyDictionary[Plan, dict[str, Wiring]] = WeakKeyDictionary()
         choose = Chooser([*inherited, *own])
         for node in plan.nodes[2:]:
             chosen = [*choose((*path, node.name), node.kind), *listed(node.spec.middleware or ())]
             if chosen and node.kind != "passthrough":
                 self.endpoints[node.index] = _chain(chosen)
-                self.is_idle &= bool(node.brisk) and all(getattr(each, "idle", False) for each in chosen)
+                self.is_idle &= all(getattr(each, "idle", False) for each in chosen)
             if node.graph:
                 self.inside(node.name, node.graph)
 
