@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import random
 from dataclasses import dataclass
-from datetime import timedelta
-from time import time
 from typing import Any
 
 from plait.middleware.checks import check_count, check_seconds
@@ -57,16 +55,14 @@ class _Backoff:
 
 def _asked_for(error: Exception) -> float:
     """The seconds in the error's `retry_after`, or in the header of the response that it carries."""
-    from email.utils import mktime_tz, parsedate_tz
+    from plait.models.errors import seconds_to_wait
 
-    headers = getattr(getattr(error, "response", error), "headers", None) or {}
-    try:
-        asked = getattr(error, "retry_after", None) or headers.get("Retry-After") or 0
-        if isinstance(asked, str) and (date := parsedate_tz(asked)):
-            return mktime_tz(date) - time()
-        return max(0, asked.total_seconds() if isinstance(asked, timedelta) else float(asked))
-    except (AttributeError, OverflowError, TypeError, ValueError):
+    if isinstance(asked := getattr(error, "retry_after", None), int | float) and asked > 0:
+        return asked
+    headers = getattr(getattr(error, "response", error), "headers", None)
+    if headers is None or not hasattr(headers, "items"):
         return 0
+    return seconds_to_wait({str(name).lower(): str(value) for name, value in headers.items()}) or 0
 
 
 class _Retry(Policy):
