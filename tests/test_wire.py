@@ -110,3 +110,15 @@ async def test_a_run_is_json_data_with_its_private_values_hidden():
     assert steps["account"]["output"] == steps["draft"]["inputs"]["account"] == {"absent": "private"}
     assert steps["draft"]["output"]["parts"] == ["Hello Ada, we are sorry to hear it. We will refund $500.00."]
     assert (data["status"], data["interrupts"][0]["info"]) == ("paused", "Refund $500.00 to Ada?")
+
+
+def test_a_result_is_written_whole_or_not_at_all():
+    class Box(BaseModel):
+        content: Any
+
+    assert wire.to_json(Box(content=(float("nan"), "é\n", b"a"))) == '{"content":["NaN","\\u00e9\\n","YQ=="]}'
+    cycle = []
+    cycle.append(cycle)
+    for value in (Box(content=[object()]), {(1, 2): 3}, iter([1]), cycle):
+        with pytest.raises(wire.OutputError):
+            wire.to_json({"output": value})

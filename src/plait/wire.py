@@ -6,17 +6,19 @@ Private values stand in that data as `{"absent": "private"}`.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NewType
 
+from msgspec import to_builtins
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic._internal import _generate_schema
 from pydantic_core import ErrorDetails, from_json
 
+from plait.annotations import FieldError, field_type
 from plait.callbacks import Absent
-from plait.errors import ConcatError, UsageError
-from plait.events import jsonable
+from plait.errors import ConcatError, PlaitError, UsageError
+from plait.events import _simpler, _type_name, jsonable
 from plait.streams import concat
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ __all__ = [
     "MAX_BYTES",
     "MAX_DEPTH",
     "InputError",
+    "OutputError",
     "Parser",
     "TooLargeError",
     "details_data",
@@ -35,9 +38,11 @@ __all__ = [
     "input_type",
     "jsonable",
     "output_type",
+    "state_edit",
     "step_data",
     "stored_data",
     "stored_value",
+    "to_json",
 ]
 
 MAX_BYTES = 16 * 2**20
@@ -48,6 +53,8 @@ MAX_DEPTH = 200
 _CONFIG = ConfigDict(
     strict=True, extra="forbid", val_json_bytes="base64", ser_json_bytes="base64", arbitrary_types_allowed=True
 )
+
+_COMPACT = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 class InputError(UsageError):
@@ -60,6 +67,10 @@ class InputError(UsageError):
 
 class TooLargeError(InputError):
     """JSON is past the limit of size or of depth."""
+
+
+class OutputError(PlaitError):
+    """A result has no JSON form."""
 
 
 class Parser:
@@ -113,7 +124,8 @@ class Parser:
 @contextmanager
 def _any_typed_dict() -> Iterator[None]:
     """On Python 3.11 pydantic refuses `typing.TypedDict`, since its bases cannot be found. Its fields are all there."""
-    before, _generate_schema._SUPPORTS_TYPEDDICT = _generate_schema._SUPPORTS_TYPEDDICT, True
+    before = getattr(_generate_schema, "_SUPPORTS_TYPEDDICT", True)
+    _generate_schema._SUPPORTS_TYPEDDICT = True
     try:
         yield
     finally:
@@ -137,6 +149,37 @@ def _sentence(fault: ErrorDetails) -> str:
         return "there is no such field"
     text = " ".join(fault["msg"].removeprefix("Input ").removeprefix("Value error, ").split())
     return text[:1].lower() + text[1:300]
+
+
+def state_edit(state_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """New values for some fields of a state, from JSON data, each as its field's type."""
+    try:
+        types = {name: field_type(state_type, (name,)) for name in fields}
+    except FieldError as error:
+        raise InputError("state", f"{error.message}: {error.remedy}") from None
+    return {name: Parser(types[name], f"state.{name}").convert(data) for name, data in fields.items()}
+
+
+def to_json(value: Any, encoder: json.JSONEncoder = _COMPACT) -> str:
+    """A result as JSON: by default in ASCII and on one line, so that no text can end an event or start another.
+
+    Where `jsonable` would put a type's name in place of a value, this raises `OutputError`.
+    """
+    try:
+        data = value if type(value) is str else to_builtins(value, str_keys=True, enc_hook=_whole)
+    except Exception as error:  # such as a cycle, a tuple as a key, or a serializer that raises
+        raise OutputError(f"the output cannot be written as JSON: {error}") from error
+    try:
+        return encoder.encode(data)
+    except ValueError:  # NaN and the infinities, which become text
+        return encoder.encode(jsonable(data))
+
+
+def _whole(value: Any) -> Any:
+    simpler = _simpler(value)
+    if type(simpler) is str and simpler == _type_name(value):
+        raise TypeError(f"it holds a value of type {type(value).__name__}; give plain data, a dataclass or a model")
+    return simpler
 
 
 def input_type(runnable: Runnable[Any, Any]) -> Any:
@@ -195,14 +238,13 @@ def step_data(step: Step, *, values: bool = True) -> dict[str, Any]:
     return data
 
 
-def details_data(details: RunDetails, *, values: bool = True) -> dict[str, Any]:
-    """All that is known of a run, for its operator. `values` says whether each step comes with its own."""
-    failure: Mapping[str, Any] | None = details.failure and jsonable(details.failure._asdict())
+def details_data(details: RunDetails) -> dict[str, Any]:
+    """All that is known of a run, for its operator."""
     return info_data(details.info) | {
         "input": stored_data(details.input),
         "output": stored_data(details.output),
         "state": stored_data(details.state),
         "interrupts": [jsonable(each) for each in details.interrupts],
-        "failure": failure,
-        "steps": [step_data(step, values=values) for step in details.steps],
+        "failure": details.failure and jsonable(details.failure._asdict()),
+        "steps": [step_data(step) for step in details.steps],
     }

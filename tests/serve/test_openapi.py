@@ -20,7 +20,7 @@ async def test_the_schema_has_the_graphs_types_and_only_what_is_offered(served):
     assert document["components"]["schemas"]["Ticket"]["required"] == ["customer", "message", "amount"]
 
 
-async def test_an_output_of_an_unknown_class_is_any_value(served):
+async def test_an_output_with_no_json_form_is_a_fault_and_no_result(served, caplog):
     class Odd:
         pass
 
@@ -29,7 +29,9 @@ async def test_an_output_of_an_unknown_class_is_any_value(served):
 
     http = await served(Chain[str, Odd]().then(make).compile())
     assert (await http.get("/openapi.json")).status_code == 200
-    assert (await http.post("/invoke", json={"input": ""})).json()["output"] == "<Odd>"
+    assert (await http.post("/invoke", json={"input": ""})).status_code == 500
+    assert [data async for _, data in http.events("/stream", {"input": ""})][-1]["status"] == "failed"
+    assert "cannot be written as JSON: it holds a value of type Odd" in caplog.text
 
 
 async def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_schema(served, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NotRequired, TypeVar, get_args
 
@@ -19,6 +20,7 @@ from plait.serve.operations import BODY, Operation
 from plait.serve.outcome import Outcome, Run
 from plait.serve.replies import job_reply, json_reply
 from plait.serve.runner import Mode, Runner
+from plait.serve.speech import check_said
 
 In = TypeVar("In")
 
@@ -140,8 +142,10 @@ class Client:
             return None
         if not self.runner.has_store:
             raise wire.InputError("Idempotency-Key", "cannot be honoured, since this server has no store")
+        # A retry may order its fields differently, or ask for the reply in another mode.
+        given = json.dumps(json.loads(request.scope[BODY])["input"], sort_keys=True)
         conversation = request.path_params.get("conversation")
-        return seed_of(keys[0], self.runner.graph.name, self.identify(request), conversation, request.scope[BODY])
+        return seed_of(keys[0], self.runner.graph.name, self.identify(request), conversation, given)
 
     async def _begin(
         self,
@@ -152,6 +156,7 @@ class Client:
         conversation: str | None = None,
         is_busy: bool = False,
     ) -> Response:
+        check_said(given, to_agent=self.runner.runnable.kind == "agent")
         run_id = new_id("run", seed)
         try:
             if is_busy:
@@ -170,10 +175,8 @@ class Client:
 
 
 def check_open(answers: Mapping[str, Any], open_ids: list[str]) -> None:
-    for unknown in answers.keys() - open_ids:
-        raise HTTPException(
-            409, f"{unknown!r:.80} is no open interrupt; those that are: {', '.join(open_ids) or 'none'}"
-        )
+    for key in answers.keys() - open_ids:
+        raise HTTPException(409, f"{key!r:.80} is no open interrupt; those that are: {', '.join(open_ids) or 'none'}")
 
 
 def answer_fault(error: ResumeError) -> wire.InputError | None:

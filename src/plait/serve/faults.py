@@ -8,6 +8,7 @@ from typing import NotRequired
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
+from plait.callbacks import loggable
 from plait.errors import ResumeError, RunBusyError, RunExistsError, StoreError, UnknownRunError
 from plait.wire import InputError, TooLargeError
 
@@ -35,7 +36,7 @@ def explain(error: Exception) -> tuple[int, Fault]:
         case ResumeError():
             logger.warning("%s", error)
             return 409, {"error": "the run cannot go on; the server's log says why"}
-    logger.error("a request failed", exc_info=error)
+    logger.error("a request failed", exc_info=loggable(error))
     if isinstance(error, StoreError):
         return 503, {"error": "the store cannot be reached; try again"}
     return 500, {"error": "the server failed; its log says why"}

@@ -26,7 +26,7 @@ def is_served(kind: Kind, name: str) -> bool:
     return re.fullmatch(kind + "_[0-9a-f]{32}", name) is not None
 
 
-def seed_of(key: str, *request: str | bytes | None) -> bytes:
+def seed_of(key: str, *request: str | None) -> bytes:
     """What is the same only when one caller repeats one request with one key."""
     if not re.match(KEY, key):
         raise InputError("Idempotency-Key", "should be a random UUID, so that no other caller can have the same")

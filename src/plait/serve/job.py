@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from plait.serve.outcome import Outcome
 from plait.streams.tasks import cancel
+from plait.wire import to_json
 
 _BUFFER = 2**16
 
-encode = json.JSONEncoder(separators=(",", ":")).encode
-"""JSON in ASCII and on one line, so that no text can end an event or start another."""
-
 
 def frame(event: str, data: Any) -> str:
-    return f"event: {event}\ndata: {encode(data)}\n\n"
+    return f"event: {event}\ndata: {to_json(data)}\n\n"
 
 
 class Job:

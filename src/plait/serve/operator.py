@@ -12,7 +12,6 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from plait import wire
-from plait.annotations import FieldError, field_type
 from plait.errors import ResumeError, UsageError
 from plait.journal.store import Status
 from plait.messages import Message
@@ -20,7 +19,6 @@ from plait.runtime.resume import Resume
 from plait.runtime.runs import RunDetails, Step
 from plait.serve.client import MODES, In, answer_fault, check_open
 from plait.serve.ids import new_id
-from plait.serve.job import encode
 from plait.serve.operations import Operation
 from plait.serve.outcome import Run
 from plait.serve.replies import job_reply, json_reply
@@ -126,7 +124,10 @@ class Operator:
         """Go on with a paused, failed, cancelled or forked run. A stream has the events of all its nodes."""
         run, answers, mode = await self._inspect(request), body.get("answers", {}), body.get("mode", "wait")
         check_open(answers, [each.id for each in run.interrupts])
-        state = _edit(run, body["state"]) if body.get("state") else None
+        if (state := body.get("state") or None) is not None:
+            if run.state is None:
+                raise wire.InputError("state", "the run has no state to edit")
+            state = wire.state_edit(type(run.state.value), state)
         resume = Resume(run.info.run_id, answers, state=state, version=run.info.version)
         try:
             job = self.runner.start(resume, resume.run_id, run.info.conversation, mode, events=True)
@@ -171,21 +172,8 @@ def _summary(step: Step) -> dict[str, Any]:
     if isinstance(value, Message):
         text = value.text or ", ".join(f"{call.name}({call.arguments})" for call in value.tool_calls)
     else:
-        text = value if isinstance(value, str) else encode(wire.jsonable(value))
+        text = value if isinstance(value, str) else wire.to_json(wire.jsonable(value))
     return wire.step_data(step, values=False) | {
         "preview": None if step.output.private else text[:_PREVIEW],
         "usage": wire.jsonable(value.usage) if isinstance(value, Message) else None,
     }
-
-
-def _edit(run: RunDetails, fields: dict[str, Any]) -> dict[str, Any]:
-    """New values for fields of the state, as the types that its class declares."""
-    if run.state is None:
-        raise wire.InputError("state", "the run has no state to edit")
-    cls = type(run.state.value)
-    try:
-        return {
-            name: wire.Parser(field_type(cls, (name,)), f"state.{name}").convert(data) for name, data in fields.items()
-        }
-    except FieldError as error:
-        raise wire.InputError("state", f"{error.message}: {error.remedy}") from None

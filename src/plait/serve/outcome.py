@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from plait.errors import Interrupt
 from plait.journal.store import Status
+from plait.serve.speech import heard
 from plait.wire import jsonable
 
 Out = TypeVar("Out")
@@ -59,7 +60,7 @@ class Outcome(NamedTuple):
         if self.conversation is not None:
             data["conversation"] = self.conversation
         if self.output is not UNKNOWN and not to_operator:
-            data["output"] = jsonable(self.output)
+            data["output"] = heard(self.output)
         if self.status == "paused" and to_operator:
             data["interrupts"] = [jsonable(each) for each in self.interrupts]
         elif self.status == "paused":

@@ -12,10 +12,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from plait.serve.faults import explain
-from plait.serve.job import Job, encode, frame
+from plait.serve.job import Job, frame
 from plait.serve.outcome import Outcome
 from plait.serve.runner import Mode
 from plait.streams.tasks import stop
+from plait.wire import to_json
 
 _MOMENT_S = 0.25
 _HEARTBEAT_S = 15.0
@@ -25,7 +26,7 @@ _STREAM_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no
 
 
 def json_reply(data: Any, status: int = 200) -> Response:
-    return Response(encode(data), status, media_type="application/json")
+    return Response(to_json(data), status, media_type="application/json")
 
 
 def refusal(error: Exception) -> Response:
@@ -42,7 +43,9 @@ async def job_reply(request: Request, job: Job, mode: Mode, *, to_operator: bool
     """Raises the job's refusal, if it has one by the time that the reply starts."""
     try:
         if mode == "wait":
-            await _attend(job, request.receive)
+            await asyncio.sleep(0)  # a run that waits for nothing is over by then
+            if not job.task.done():
+                await _attend(job, request.receive)
         else:
             # A stream's first chunk may be far off, and its client needs the run's id. A later refusal is an event.
             with suppress(TimeoutError):
@@ -65,25 +68,12 @@ def _outcome(job: Job) -> Outcome:
 
 
 async def _attend(job: Job, receive: Receive) -> None:
-    """Wait until the job has ended, or has been stopped because its client has gone."""
-
-    async def leave_with_client() -> None:
-        await _disconnect(receive)
-        job.leave()
-
-    # Most jobs end before it is worth a task to watch the connection.
-    watchers: list[asyncio.Task[None]] = []
-    loop = job.task.get_loop()
-    timer = loop.call_later(_MOMENT_S, lambda: watchers.append(loop.create_task(leave_with_client())))
+    """Wait until the job has ended, or its client has gone."""
+    watcher = asyncio.create_task(_disconnect(receive))
     try:
-        await (asyncio.shield(job.task) if job.outlives_request else job.task)
-    except asyncio.CancelledError:
-        if (request := asyncio.current_task()) and request.cancelling():
-            raise
+        await asyncio.wait([job.task, watcher], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
+        watcher.cancel()
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from time import monotonic
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from starlette.exceptions import HTTPException
 
-from plait.callbacks import Absent
+from plait.callbacks import Absent, loggable
 from plait.errors import (
     CodecError,
+    DispatchError,
     Paused,
     ResumeError,
     RunBusyError,
@@ -32,8 +34,9 @@ from plait.serve.faults import logger
 from plait.serve.ids import is_served
 from plait.serve.job import Job
 from plait.serve.outcome import UNKNOWN, Outcome
+from plait.serve.speech import NOTHING, heard_chunk
 from plait.streams.tasks import stop
-from plait.wire import MAX_BYTES, InputError, jsonable, stored_value
+from plait.wire import MAX_BYTES, InputError, stored_value
 
 Mode = Literal["wait", "stream", "background"]
 """How a request is answered: when the run has stopped, with events as it goes, or as soon as it has begun."""
@@ -55,12 +58,21 @@ class Limits(NamedTuple):
     """The seconds that running nodes get to finish when the server shuts down."""
 
 
+@runtime_checkable
+class Remote(Protocol):
+    """A runnable whose runs other processes drive and take over, such as a `TemporalRunnable`."""
+
+    async def start(self, input: Any, /, **settings: Any) -> str: ...
+    def detach(self, run_id: str) -> bool: ...
+
+
 class Runner:
     def __init__(self, runnable: Runnable[Any, Any], limits: Limits, cancel_on_disconnect: bool) -> None:
         self.runnable, self.limits = runnable, limits
         self.graph = runnable.describe()
         self.has_store = runnable.store is not None
         self.closing = False
+        self._remote = runnable if isinstance(runnable, Remote) else None
         self._keeps_going = self.has_store and not cancel_on_disconnect
         self._driven: dict[str, Job] = {}
         self._followers: set[Job] = set()
@@ -78,6 +90,8 @@ class Runner:
         if run_id in self._driven:
             raise RunBusyError(f"run {run_id!r} is being driven by another caller")
         call = self._watch if events or mode == "background" else self._stream if mode == "stream" else self._invoke
+        if self._remote and mode == "background" and self.limits.timeout is None:
+            call = partial(self._send_off, self._remote)
         outlives_request = self._keeps_going or mode == "background"
         job = Job(run_id, conversation, partial(self._drive, call, given), outlives_request=outlives_request)
         job.has_reader, self._driven[run_id] = mode == "stream", job
@@ -112,8 +126,9 @@ class Runner:
         return Outcome(info.run_id, info.conversation, run.info.status, output, run.interrupts, cause)
 
     def open(self) -> None:
-        """Start looking for runs to pick up, unless that has been done."""
-        if self.has_store and not self.closing and (self._sweeper is None or self._sweeper.done()):
+        """Start looking for runs to pick up, unless that has been done. A remote graph's workers see to their own."""
+        is_ours = self.has_store and not self._remote
+        if is_ours and not self.closing and (self._sweeper is None or self._sweeper.done()):
             self._sweeper = asyncio.create_task(self._sweep(), context=Context())
 
     async def close(self) -> None:
@@ -130,10 +145,15 @@ class Runner:
         if self.has_store and job not in self._followers:
             while not job.task.done():
                 with suppress(UnknownRunError, StoreError):  # it may be just about to begin
-                    if await self.runnable.runs.pause(job.run_id, grace=self.limits.grace, requeue=True):
+                    if await self._let_go(job.run_id):
                         break
                 await asyncio.wait([job.task], timeout=0.05)
         await asyncio.wait([job.task])
+
+    async def _let_go(self, run_id: str) -> bool:
+        if self._remote:
+            return self._remote.detach(run_id)
+        return await self.runnable.runs.pause(run_id, grace=self.limits.grace, requeue=True)
 
     def _forget(self, job: Job, task: asyncio.Task[Outcome]) -> None:
         if self._driven.get(job.run_id) is job:
@@ -155,19 +175,30 @@ class Runner:
             return job.outcome("cancelled")
         except (ResumeError, StoreError):
             raise
+        except DispatchError as error:
+            logger.warning("%s", error)
+            if error.run_id is None:
+                raise HTTPException(503, "the workers cannot be reached; try again") from None
+            return await self.outcome(await self.find(job.run_id))
         except Exception as error:
             if isinstance(error, CodecError) and error.path == (START,):
                 raise InputError("input", f"cannot be stored: {error}") from None
-            logger.exception("run %s failed", job.run_id)
+            logger.error("run %s failed", job.run_id, exc_info=loggable(error))
             return job.outcome("failed", cause=type(error).__name__)
 
+    async def _send_off(self, remote: Remote, job: Job, given: Any, settings: Settings) -> Any:
+        raise Paused(await remote.start(given, **settings), ())  # as for any run that is left queued
+
     async def _invoke(self, job: Job, given: Any, settings: Settings) -> Any:
+        if type(self.runnable).invoke is Runnable.invoke:  # which would only add a second task to the job's own
+            return await self.runnable._call(given, False, settings).run()
         return await self.runnable.invoke(given, **settings)
 
     async def _stream(self, job: Job, given: Any, settings: Settings) -> Any:
         async with self.runnable.stream(given, **settings) as chunks:
             async for chunk in chunks:
-                await job.send("chunk", jsonable(chunk))
+                if (shown := heard_chunk(chunk)) is not NOTHING:
+                    await job.send("chunk", shown)
         # Chunks need not add up to the output: a live node sends some in every lap.
         return (await self.outcome(await self.find(job.run_id))).output if self.has_store else UNKNOWN
 
@@ -186,26 +217,27 @@ class Runner:
     async def _poll(self, job: Job) -> Outcome:
         pause = 0.02
         while not self.closing:
-            if job.run_id not in self._driven:
-                outcome = await self.outcome(await self.find(job.run_id))
-                if outcome.status not in ("running", "queued"):
-                    return outcome
+            if driver := self._driven.get(job.run_id):
+                await asyncio.wait([driver.task])
+            outcome = await self.outcome(await self.find(job.run_id))
+            if outcome.status not in ("running", "queued"):
+                return outcome
             await asyncio.sleep(pause := min(pause * 1.5, 0.5))
         return job.outcome("running")
 
     async def _sweep(self) -> None:
         refused: set[tuple[str, int]] = set()
         while True:
+            began = monotonic()
             try:
                 for status in ("running", "queued"):
-                    for info in reversed(
-                        await self.runnable.runs.list(status=status, graph=self.graph.name, limit=_ALL)
-                    ):
+                    waiting = await self.runnable.runs.list(status=status, graph=self.graph.name, limit=_ALL)
+                    for info in reversed(waiting):
                         if not info.owned and is_served("run", info.run_id):
                             self._pick_up(info, refused)
             except Exception as error:
                 logger.warning("cannot look for runs to pick up: %s", error)
-            await asyncio.sleep(_SWEEP_S)
+            await asyncio.sleep(max(_SWEEP_S, 20 * (monotonic() - began)))  # a long queue must not take up the server
 
     def _pick_up(self, info: RunInfo, refused: set[tuple[str, int]]) -> None:
         def note(task: asyncio.Task[Outcome]) -> None:

@@ -67,7 +67,7 @@ export function stepCard(step, { close, fork }) {
   const facts = [
     showSeconds(step.seconds),
     usage && `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out`,
-    step.finished && `ended ${showTime(step.finished)}`,
+    step.finished && showTime(step.finished),
   ];
   const from = (source) => (source === "__start__" ? "Input" : `Input from ${source}`);
   return card(

@@ -50,6 +50,7 @@ export const showPath = (path) => path.join(" › ");
 export const shortId = (id) => id.replace(/^(?:run_|conversation_)?([0-9a-f]{8})[0-9a-f]{24}$/, "$1");
 
 export function showSeconds(seconds) {
+  if (seconds < 0.001) return `${Math.round(seconds * 1e6)} µs`;
   if (seconds < 1) return `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
 }

@@ -86,7 +86,7 @@ export class Picture {
       const { x, y } = plan.node(ids.get(name));
       element.setAttribute("transform", `translate(${x - width / 2} ${y - height / 2})`);
     }
-    const lines = plan.edges().map((id) => line(plan.edge(id)));
+    const lines = plan.edges().map((id) => line(id.v === id.w ? loopUnder(plan.node(id.v), plan.edge(id)) : plan.edge(id)));
     const { width, height } = plan.graph();
     return { element: svg("g", {}, lines, [...parts.values()].map((part) => part.element)), width, height };
   }
@@ -144,6 +144,13 @@ function linksOf(graph) {
     links.set(keyOf([source, target, style]), { source, target, style, label });
   }
   return links.values();
+}
+
+/** Dagre leaves room for a link from a node to itself, but its points do not meet the node. */
+function loopUnder({ x, y, height }, { edge }) {
+  const bottom = y + height / 2;
+  const points = [[14, 0], [24, 24], [-24, 24], [-14, 0]].map(([right, down]) => ({ x: x + right, y: bottom + down }));
+  return { points, edge, x, y: bottom + 34 };
 }
 
 /** A smooth line that dagre's points pull on. */
