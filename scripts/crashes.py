@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from plait import END, START, Chain, Context, Graph, Paused, PlaitError, Resume, RunBusyError, Runnable
-from plait.stores import open_store
+from plait.stores import PostgresStore, SQLiteStore
 
 LAPS = 6
 LEASE = 1.0
@@ -94,8 +94,7 @@ class Child:
         self.pipe, theirs = FORK.Pipe(duplex=False)
 
         async def main() -> None:
-            async with open_store(target) as store:
-                store.lease = LEASE
+            async with (SQLiteStore if is_file(target) else PostgresStore)(target, lease=LEASE) as store:
                 try:
                     theirs.send(Result(await task(graph.bind(store=store, deps=Process(theirs, endless)))))
                 except PlaitError as error:
@@ -126,6 +125,10 @@ class Child:
 @dataclass
 class Result:
     value: Any
+
+
+def is_file(target: str) -> bool:
+    return "://" not in target
 
 
 def require(holds: object, promise: str) -> None:
@@ -217,12 +220,14 @@ def freezes(target: str, rounds: int, rng: random.Random) -> str:
         owner.signal(signal.SIGSTOP)
         try:
             successor = Child(target, LOOP, take_over(run_id))
-            while not successor.pipe.poll(3 * LEASE):  # it was frozen inside a commit, and holds SQLite's lock
+            # An owner that is frozen inside a commit holds SQLite's lock. PostgreSQL takes its locks away.
+            while is_file(target) and not successor.pipe.poll(3 * LEASE):
                 nudges += 1
                 owner.signal(signal.SIGCONT)
                 time.sleep(rng.random() / 100)
                 owner.signal(signal.SIGSTOP)
-            _, (_, laps, entries, version) = successor.rest()
+            require(taken := successor.rest()[1], "a frozen owner is replaced")
+            _, laps, entries, version = taken
         finally:
             owner.signal(signal.SIGCONT)
         require((fate := owner.rest()[1]) == "LeaseLostError", f"an owner that was replaced is told so, not {fate}")

@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
@@ -14,7 +14,7 @@ import pytest
 
 from plait import END, START, Chain, Context, Graph, MaxStepsError, NodeRunError, Resume, ResumeError, RunBusyError
 from plait.errors import CodecError, DamagedStoreError, LeaseLostError, StoreError
-from plait.messages import Message
+from plait.messages import Message, ProviderPart, Reasoning
 from plait.stores import MemoryStore, SQLiteStore
 from plait.testing import ScriptedModel
 from tests.durability.asking import line, paused
@@ -318,3 +318,65 @@ async def test_a_stalled_owner_is_replaced_and_both_attempts_carry_one_key(tmp_p
             await first
         assert await app.invoke(Resume("r")) == "successor"
         assert keys == [keys[0]] * 2
+
+
+@pytest.mark.parametrize("form", ["invoke", "stream"])
+@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+async def test_a_reply_with_reasoning_comes_back_from_every_adapter_with_no_registration(
+    provider, tmp_path, protocol, form
+):
+    sealed = ProviderPart("anthropic", '{"type": "redacted_thinking", "data": "xyz"}')
+    provider.script(Message.assistant([Reasoning("Let me think", signature="signed"), sealed, "Yes"]), "Fine", "Fine")
+    model, replies = provider.model(protocol), []
+
+    async def ask(text):
+        prompt = [Message.user(text)]
+        replies.append(await (model.invoke(prompt) if form == "invoke" else model.stream(prompt).join()))
+        return replies[0]
+
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        (question,) = await paused(line(ask, confirm, store=store).invoke("Well?", run_id="r"))
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        loaded = await line(ask, confirm, store=store).invoke(Resume("r", {question.id: True}))
+    (reply,) = replies
+    assert loaded is not reply and astuple(loaded) == astuple(reply) and loaded.reasoning == "Let me think"
+    for each in (reply, loaded):
+        await model.invoke([Message.user("Well?"), each, Message.user("Sure?")])
+    assert provider.requests[1].body == provider.requests[2].body
+    assert "Let me think" in str(provider.requests[2].body)
+
+
+async def test_the_text_of_a_failure_is_stored_exactly(any_store):
+    async def fail(text):
+        raise ValueError(text)
+
+    app = line(fail, store=any_store)
+    with pytest.raises(NodeRunError) as caught:
+        await app.invoke("a\0b", run_id="r")
+    assert (await app.runs.inspect("r")).failure == ("NodeRunError", str(caught.value), ("fail",))
+
+
+async def test_the_failure_of_a_private_node_is_stored_without_its_text_wherever_it_is_called(store):
+    async def check(pin):
+        raise ValueError(f"{pin} is wrong")
+
+    inner = Chain().then(check, private=True).compile()
+
+    async def outer(_):
+        return await inner.invoke("8" * 6)
+
+    app = line(outer, store=store)
+    with pytest.raises(NodeRunError):
+        await app.invoke(None, run_id="r")
+    message = (await app.runs.inspect("r")).failure.message
+    assert "ValueError" in message and "888888" not in message
+
+
+async def test_a_resume_with_a_version_goes_on_only_if_the_run_has_not_changed(store):
+    app = line(confirm, store=store)
+    (question,) = await paused(app.invoke(1, run_id="r"))
+    seen = await app.runs.info("r")
+    await app.runs.cancel("r")
+    with pytest.raises(RunBusyError, match="changed"):
+        await app.invoke(Resume("r", {question.id: True}, version=seen.version))
+    assert await app.invoke(Resume("r", {question.id: True}, version=(await app.runs.info("r")).version)) == 1

@@ -89,6 +89,29 @@ async def test_deleting_a_turn_keeps_what_later_ones_need_and_the_last_takes_all
         await app.runs.delete("a")
 
 
+async def test_a_conversation_is_deleted_whole_unless_it_is_being_driven(any_store):
+    entered, done = asyncio.Event(), asyncio.Event()
+
+    async def wait(text: str, ctx: Context[Chat]) -> None:
+        entered.set()
+        await done.wait()
+
+    app = chat(any_store)
+    for conversation in "ccdc":
+        await app.invoke("hi", conversation=conversation)
+    turn = asyncio.create_task(line(wait, state=Chat, store=any_store).invoke("", conversation="c"))
+    await entered.wait()
+    with pytest.raises(RunBusyError):
+        await app.runs.delete_conversation("c")
+    done.set()
+    await turn
+    with pytest.raises(UsageError, match="must be a str"):
+        await app.runs.delete_conversation(None)
+    assert [await app.runs.delete_conversation("c") for _ in range(2)] == [4, 0]
+    assert [run.conversation for run in await app.runs.list()] == ["d"]
+    assert [await app.invoke("hi", conversation=conversation) for conversation in "cd"] == [1, 2]
+
+
 async def test_runs_are_listed_by_status_in_pages(any_store):
     app = chat(any_store)
     for number in range(5):

@@ -22,7 +22,7 @@ import pydantic
 import pytest
 
 from plait.errors import CodecError, DamagedStoreError
-from plait.journal.codec import Classes, Values
+from plait.journal.codec import Classes, Values, identity
 
 
 @dataclass(frozen=True)
@@ -278,3 +278,37 @@ def test_rows_that_never_end_are_damage(nodes):
     values = Values((ref, msgspec.msgpack.encode(node)) for ref, node in enumerate(nodes, 1))
     with pytest.raises(DamagedStoreError):
         values.load(len(nodes), CLASSES)
+
+
+def test_a_load_shares_the_frozen_items_of_the_last_save_and_nothing_that_can_change():
+    values, frozen, open_ = Values(), [Note(str(n) * 20) for n in range(20)], [Note([n] * 20) for n in range(20)]
+    ref = values.save({"frozen": frozen, "open": open_}, CLASSES)
+    loaded = values.load(ref, CLASSES)
+    assert loaded["frozen"] is not frozen and loaded["frozen"][7] is frozen[7]
+    loaded["frozen"].append(Note("new"))
+    loaded["open"][7].content.clear()
+    assert values.load(ref, CLASSES) == {"frozen": frozen, "open": open_}
+    assert values.load(values.save(loaded, CLASSES), CLASSES) == loaded
+
+
+@pytest.mark.parametrize("member", [int, str])
+def test_a_set_that_changes_anywhere_has_the_rows_of_an_equal_one(member):
+    rng, values, seen, versions = random.Random(0), Values(), set(), {}
+    for _ in range(600):
+        seen ^= {member(rng.randrange(-500, 500))}
+        ref = values.save(seen, CLASSES)
+        assert values.save(set(rng.sample(list(seen), len(seen))), CLASSES) == ref
+        versions[ref] = set(seen)
+    reopened = Values(values.take_new())
+    assert {ref: reopened.load(ref, CLASSES) for ref in versions} == versions
+
+
+@pytest.mark.parametrize("by_address", [True, False])
+@pytest.mark.parametrize("length", [3, 1000])
+def test_an_equal_item_is_not_taken_for_the_same_one(monkeypatch, by_address, length):
+    assert identity._HAS_ADDRESSES
+    monkeypatch.setattr(identity, "_HAS_ADDRESSES", by_address)
+    ones = (1,) * length
+    assert identity.identical_prefix(ones, (*ones, 1)) == identity.identical_prefix((*ones, 1), ones) == length
+    for at in (0, length // 2, length - 1):
+        assert identity.identical_prefix(ones, (*ones[:at], True, *ones[at + 1 :])) == at

@@ -1,5 +1,6 @@
 """What is particular to a SQLite file: its mode, its size, its damage and a full disk."""
 
+import asyncio
 import random
 import re
 import sqlite3
@@ -11,7 +12,7 @@ import pytest
 
 from plait.errors import DamagedStoreError, StoreError, UsageError
 from plait.journal.ledger import ledger
-from plait.stores import SQLiteStore, open_store
+from plait.stores import SQLiteStore, open_store, sqlite
 
 
 @pytest.fixture
@@ -149,3 +150,15 @@ def test_what_is_no_path_is_refused_without_its_password(target):
     with pytest.raises(UsageError) as caught:
         open_store(target)
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_lock_that_is_never_given_up_is_named_and_the_store_works_afterwards(path, monkeypatch):
+    monkeypatch.setattr(sqlite, "_PATIENCE", 0.05)
+    async with SQLiteStore(path) as store:
+        await ledger(store).runs()
+        with closing(sqlite3.connect(path)) as frozen:
+            frozen.execute("BEGIN IMMEDIATE")
+            with pytest.raises(StoreError, match="locked by another process"):
+                await ledger(store).begin("a", graph="g")
+        await asyncio.sleep(0.01)
+        await (await ledger(store).begin("a", graph="g")).release("done")

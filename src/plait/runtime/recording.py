@@ -259,7 +259,7 @@ def _site(fn: Callable[[Any], Any]) -> str:
     """A call site is known by the names that its function mentions, which edits elsewhere in the node do not change."""
     if (code := getattr(fn, "__code__", None)) is None:
         return getattr(fn, "__name__", "")
-    site = " ".join([code.co_name, *code.co_names])
+    site = _wording(code)
     frame: FrameType | None = sys._getframe(4)  # past call_state, State.call and Context.state
     for _ in range(3):
         if frame is None:
@@ -271,14 +271,23 @@ def _site(fn: Callable[[Any], Any]) -> str:
 
 
 @lru_cache(maxsize=1024)
+def _wording(code: CodeType) -> str:
+    """The same in each version of Python, of which some compile a comprehension apart from its function."""
+    parts = [code]
+    for part in parts:
+        parts += [inner for inner in part.co_consts if isinstance(inner, CodeType)]
+    return " ".join([code.co_name, *sorted({name for part in parts for name in part.co_names})])
+
+
+@lru_cache(maxsize=1024)
 def _ranks(outer: CodeType) -> dict[CodeType, int]:
     """For each function that is written inside another, how many before it there mention the same names."""
-    seen: Counter[object] = Counter()
+    seen: Counter[str] = Counter()
     ranks = {}
     for code in outer.co_consts:
         if isinstance(code, CodeType):
-            ranks[code] = seen[code.co_name, code.co_names]
-            seen[code.co_name, code.co_names] += 1
+            ranks[code] = seen[_wording(code)]
+            seen[_wording(code)] += 1
     return ranks
 
 

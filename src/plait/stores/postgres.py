@@ -64,7 +64,8 @@ class PostgresStore(SQLStore):
 
     def _add(self, db: Cursor, table: str, rows: list[tuple[str, int, bytes]]) -> None:
         if len(rows) == 1:
-            return super()._add(db, table, rows)
+            super()._add(db, table, rows)
+            return
         sql = (
             f"INSERT INTO {table} SELECT (SELECT {BASES[table]} FROM plait_runs WHERE run_id = run) + place, data"
             " FROM unnest(%b::text[], %b::bigint[], %b::bytea[]) AS new (run, place, data)"

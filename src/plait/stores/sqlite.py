@@ -101,7 +101,7 @@ class SQLiteStore(SQLStore):
             if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
                 raise DamagedStoreError(f"{self!r} is no Plait store, or a damaged one: {error}") from error
             if code == sqlite3.SQLITE_BUSY:
-                self._locked_until = time.monotonic() + 1
+                self._locked_until = time.monotonic() + _PATIENCE / 20
                 raise self._locked() from error
             raise StoreError(f"{self!r} could not be {'written' if write else 'read'}: {error}") from error
 
