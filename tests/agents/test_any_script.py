@@ -111,7 +111,7 @@ class Play:
                 assert (await self.task).text == "That is all."
         except NodeRunError as error:
             # A plain stream cannot take back what it has delivered.
-            assert form == "stream" and error.path == ("model",) and error.__cause__.retryable
+            assert form == "stream" and error.path == ("model",) and str(error.__cause__) == "dropped"
         self.store.commits = None
         while (await self.agent.runs.info("r")).owned:
             await asyncio.sleep(0.01)

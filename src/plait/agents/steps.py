@@ -79,7 +79,7 @@ class Model(Component[list[Message], Message]):
         try:
             reply = await (self._fixed or await self._for_this_turn(ctx)).run(messages, ctx)
         except ModelError as error:
-            _pay(error.partial and error.partial.usage, ctx)
+            _pay(_spent_on(error), ctx)
             raise
         if reply.usage is not None:
             _pay(reply.usage, ctx)
@@ -89,7 +89,7 @@ class Model(Component[list[Message], Message]):
         chunks: Any = (self._fixed or await self._for_this_turn(ctx)).run_stream(messages, ctx)
         usage, id = None, None
 
-        def end() -> None:
+        def end(usage: Usage | None) -> None:
             _ended.get(set()).add(id)
             _pay(usage, ctx)
 
@@ -98,10 +98,10 @@ class Model(Component[list[Message], Message]):
                 async for chunk in chunks:
                     usage, id = chunk.usage + usage if chunk.usage else usage, chunk.id
                     yield chunk
-        except Exception:
-            end()
+        except Exception as error:
+            end(_spent_on(error) or usage)
             raise
-        end()
+        end(usage)
 
     async def _for_this_turn(self, ctx: Context[Any]) -> ChatModel:
         specs = {spec.name: spec for spec in await self._tools.specs()}
@@ -112,6 +112,10 @@ class Model(Component[list[Message], Message]):
 
     def _showing(self, specs: Sequence[ToolSpec]) -> ChatModel:
         return self._model.with_options(tools=specs or None)
+
+
+def _spent_on(error: Exception) -> Usage | None:
+    return error.partial.usage if isinstance(error, ModelError) and error.partial else None
 
 
 def _pay(usage: Usage | None, ctx: Context[Meter]) -> None:

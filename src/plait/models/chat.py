@@ -73,11 +73,17 @@ class ChatModel(Component[list[Message] | str, Message]):
         messages = value if type(value) is list else _as_messages(value)
         id = new_message_id()
         chunks: list[Message] = []
+        sent = False
         try:
             async with aclosing(self.generate_stream(messages, options)) as stream:
                 async for chunk in stream:
                     chunks.append(chunk := chunk.with_id(id))
-                    yield chunk
+                    # What comes before any content is held back: a caller who has read a chunk rules out a retry.
+                    if sent:
+                        yield chunk
+                    elif chunk.parts:
+                        sent = True
+                        yield concat(chunks)
         except ModelError as error:
             if chunks:
                 error.partial = concat(chunks).as_incomplete("error")
