@@ -64,6 +64,8 @@ class Journal:
         # The rest is of this call alone.
         self.waiting: set[Address] = set()
         """Work that is not entered, since all that it waits for is still unanswered."""
+        self.has_input = False
+        """Whether this call was given the input, and so need not load it from its record."""
         self.has_news = False
         """Whether this call has raised a question that the caller has not seen."""
         self.lent: set[Address] = set()

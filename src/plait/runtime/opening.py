@@ -99,6 +99,7 @@ async def begin(call: Call, book: Ledger) -> Journal:
         start = Visit(scope, plan.nodes[SOURCE], visit)
         start._address = INPUT
         journal.add(output_record(start, call.given, classes))
+        journal.has_input = True
     rows, new = journal.take()
     journal.conversation = conversation
     journal.lease = await book.begin(

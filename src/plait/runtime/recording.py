@@ -24,8 +24,9 @@ from plait.graph.forms import Form
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes, require_storable
 from plait.journal.journal import Journal
-from plait.journal.records import Noted, Output, Routed, Segment, StateCalled, StateSaved, prefixes
+from plait.journal.records import INPUT, Noted, Output, Routed, Segment, StateCalled, StateSaved, prefixes
 from plait.journal.shape import annotations_of
+from plait.runtime.privacy import is_veiled
 from plait.runtime.questions import journal_of, pause_at, save
 from plait.runtime.routing import route, route_at_once
 from plait.runtime.state import State, at_once, find_state
@@ -71,7 +72,7 @@ class Recorder:
         node, journal, frame = visit.node, self.journal, self.frame
         nth = self.visits[node.index] = self.visits.get(node.index, -1) + 1
         address = visit._address = (*self.base, ("node", node.name, nth))
-        record = journal.outputs.get(address)
+        record = None if journal.has_input and address == INPUT else journal.outputs.get(address)
         if record is None and node.index != SOURCE:
             frame.parked |= address in journal.waiting
             return address not in journal.waiting
@@ -197,7 +198,7 @@ def output_record(visit: Visit, output: Any, classes: Classes) -> Output:
     ref = save(visit, output.chunks() if is_stream else output, "the output", classes)
     now = time()
     micros = int((now - visit.began) * 1e6) if visit.began else 0
-    return Output(visit.address, ref, now, micros, visit.senders, is_stream, visit.private_output)
+    return Output(visit.address, ref, now, micros, visit.senders, is_stream, visit.private_output or is_veiled(visit))
 
 
 def restored(record: Output, visit: Visit, of: Any = None, classes: Classes | None = None) -> Any:
