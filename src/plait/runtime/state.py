@@ -46,9 +46,8 @@ def find_state(visit: Visit, wanted: Any) -> State:
         if check is None or check(state.value) is None:
             return state
     what = "state" if wanted is Any else f"a state of type {show_type(wanted)}"
-    raise UsageError(
-        f"{show_path(visit.path)} asks for {what}, and no graph around it has one; pass state= to its Graph"
-    )
+    remedy = "pass state= to its Graph" + (", and do not place it on a queue" if visit.scope.run.host else "")
+    raise UsageError(f"{show_path(visit.path)} asks for {what}, and no graph around it has one; {remedy}")
 
 
 def hooked(visit: Visit, hook: Form, value: Any) -> Any:
