@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -11,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.postgres import free_port
+from tests.support.postgres import free_port, postgres_server
 
 ROOT = Path(__file__).parents[2]
-INSTALL = "micromamba create -y -p ./tools -c conda-forge temporalio-cli, with ./tools/bin on PATH"
+INSTALL = "micromamba create -y -p .venv-tools -c conda-forge temporalio-cli"
 
 
 class TemporalServer:
@@ -22,28 +23,33 @@ class TemporalServer:
 
     def __init__(self, database=None):
         pytest.importorskip("temporalio", reason='needs: pip install ".[temporal]"')
-        self.program = shutil.which("temporal") or pytest.skip(f"needs: {INSTALL}")
+        path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv-tools/bin")])
+        self.program = shutil.which("temporal", path=path) or pytest.skip(f"needs: {INSTALL}")
         self.port, self.database = free_port(), database
         self.address = f"127.0.0.1:{self.port}"
 
     def __enter__(self):
         command = [self.program, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(self.port), "--headless"]
         command += ["--log-level", "never", "--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
-        command += ["--db-filename", str(self.database)] if self.database else []
+        command += ["--namespace", "second", *(["--db-filename", str(self.database)] if self.database else [])]
         environment = without_temporal_settings() | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
         self.process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
         ask = [self.program, "operator", "namespace", "describe", "-n", "default", "--address", self.address]
         deadline = time.monotonic() + 60
-        while subprocess.run(ask, env=environment, capture_output=True).returncode:
+        while not self._listens() or subprocess.run(ask, env=environment, capture_output=True).returncode:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.__exit__()
                 raise RuntimeError("the Temporal server did not start")
-            time.sleep(0.1)
+            time.sleep(0.05)
         return self
 
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 def without_temporal_settings():
@@ -52,22 +58,32 @@ def without_temporal_settings():
     return kept | {"TEMPORAL_CONFIG_FILE": os.devnull}
 
 
-def start_worker(module, *arguments, **options):
-    """Run a module of this repository, which is to call `run_worker`."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=ROOT, env=without_temporal_settings(), **options)
+@contextmanager
+def processes():
+    """A function that starts Python with some arguments in this repository. All are killed at the end."""
+    started = []
+
+    def start(*arguments, **options):
+        options = {"cwd": ROOT, "env": without_temporal_settings()} | options
+        started.append(subprocess.Popen([sys.executable, *map(str, arguments)], **options))
+        return started[-1]
+
+    try:
+        yield start
+    finally:
+        for process in started:
+            with process:
+                process.kill()
 
 
 @contextmanager
-def worker_processes():
-    """A list for processes, all of which are killed at the end."""
-    processes = []
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+def servers(database=None):
+    """A PostgreSQL's URL and a Temporal server, for a program that is no test."""
+    os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    for name in os.environ.keys() - without_temporal_settings().keys():
+        del os.environ[name]
+    with postgres_server() as url, TemporalServer(database) as server:
+        yield url, server
 
 
 @pytest.fixture(scope="session")

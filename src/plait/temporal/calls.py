@@ -52,6 +52,9 @@ class HostedCall(Call):
 
     async def _perform(self) -> Any:
         self._set_options(self.visit.scope)
+        if self.order.is_new and self.visit.scope.watch is not None:  # which is shown what the caller gave
+            given = journal_of(self.visit).outputs[INPUT]
+            self.given = Absent.STREAMED if given.streamed else restored(given, self.visit)
         return await super().drive()
 
     def _set_options(self, scope: Scope) -> None:

@@ -68,7 +68,9 @@ class Dispatch(Call):
         super().__init__(plan, bound, given, is_stream, settings)
         self.fleet, self.book, self.graph = fleet, ledger(bound["store"]), plan.name
         events = relayed(Callbacks.HEARD if self.listening else ())
-        self.order = Order(queue=fleet.queue, events=events, max_steps=settings.get("max_steps"))
+        self.order = Order(
+            queue=fleet.queue, is_new=not self.resumes, events=events, max_steps=settings.get("max_steps")
+        )
         self.classes = opening.classes_of(plan, bound.get("migrations", ()))
 
     def caller(self) -> None:

@@ -172,7 +172,7 @@ class Look:
     async def _drive(self, stood: Standing) -> None:
         order = stood.order or Order()
         if not stood.is_awaited:
-            order.chunks, order.events = False, []
+            order.is_new, order.chunks, order.events = False, False, []
         # Any resume passes a gate, so this one must not find the run at a gate that another attempt has since reached.
         resume = Resume(self.job.run_id, version=stood.info.version)
         site, app = order.site, self.app

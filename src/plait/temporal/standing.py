@@ -48,6 +48,8 @@ class Order(msgspec.Struct, omit_defaults=True):
     nonce: str = ""
     """That of its run. A fork has a copy of the order, which is not meant for it."""
     queue: str = ""
+    is_new: bool = False
+    """Whether the caller gave an input. To the worker, every call is a resume."""
     chunks: bool = False
     events: list[str] = []
     """The types of event that are wanted."""
