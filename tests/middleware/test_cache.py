@@ -1,6 +1,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from itertools import count
+from threading import Lock
 
 import pytest
 
@@ -68,6 +69,11 @@ async def test_a_tools_result_answers_the_new_call_and_its_error_is_not_kept():
         (result,) = await app.invoke(Message.assistant([ToolCall(id=id, name="weather", arguments='{"city": "Oslo"}')]))
         seen.append((result.call_id, result.is_error or result.text))
     assert seen == [("a", True), ("b", "Oslo 1"), ("c", "Oslo 1")]
+
+
+async def test_an_output_that_cannot_be_copied_and_a_scope_that_cannot_be_a_key_are_named():
+    assert "cannot copy" in str(await cause_of(wrapped(lambda _: Lock(), cache(scope="all")).invoke("")))
+    assert "hashable" in str(await cause_of(wrapped(str, cache(scope=lambda ctx: {})).invoke("")))
 
 
 async def test_the_least_recently_used_and_the_old_are_dropped(waits):

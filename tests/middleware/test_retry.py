@@ -244,7 +244,7 @@ async def test_a_cancel_ends_the_wait_for_the_next_attempt():
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"attempts": 0}, {"delay": -1}, {"delay": "1"}, {"on": "OSError"}, {"reject": 1}]
+    "arguments", [{"attempts": 0}, {"delay": -1}, {"delay": "1"}, {"on": "OSError"}, {"on": str}, {"reject": 1}]
 )
 def test_wrong_arguments_are_refused(arguments):
     with pytest.raises(UsageError, match=next(iter(arguments))):

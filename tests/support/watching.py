@@ -57,7 +57,7 @@ async def forever():
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds of each `asyncio.sleep`, none of which takes any time. The limits' and caches' clock moves by them."""
+    """The seconds of each `asyncio.sleep`, none of which takes any time. The middleware's clock moves by them."""
     asked, sleep = [], asyncio.sleep
 
     async def at_once(seconds):

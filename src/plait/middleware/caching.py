@@ -82,7 +82,7 @@ class _Cached:
         if (chunks := self._outputs.get(key)) is not None:
             return body.join(ctx._visit, _addressed(chunks, value), ctx._visit.form.output_type)
         output = await self._next(value, ctx)
-        self._outputs.put(key, [deepcopy(output)])
+        self._outputs.put(key, [_copied(output)])
         return output
 
     async def _chunks(self, value: Any, ctx: Context[Any, Any]) -> AsyncIterator[Any]:
@@ -93,7 +93,7 @@ class _Cached:
             return
         chunks = []
         async for chunk in self._next(value, ctx):
-            chunks.append(deepcopy(chunk))
+            chunks.append(_copied(chunk))
             yield chunk
         self._outputs.put(key, chunks)
 
@@ -108,6 +108,8 @@ class _Cached:
         scope = self._scope if isinstance(self._scope, str) else self._scope(ctx)
         if scope is None:
             raise UsageError("the cache's scope is None, which every such caller would share: return who is calling")
+        if not isinstance(scope, Hashable):
+            raise UsageError(f"the cache's scope must be hashable, such as a user's id, not {type(scope).__name__}")
         options = [
             (*selector, {name: _specs(option) if name == "tools" else option for name, option in given.items()})
             for selector, given in ctx._visit.scope.options
@@ -119,6 +121,13 @@ class _Cached:
             raise UsageError(f"the cache cannot compare this input or these options ({error}): pass key=") from None
         stand_in = stand_in_of(ctx)
         return (self, stand_in and stand_in.name, scope, digest), value
+
+
+def _copied(output: Any) -> Any:
+    try:
+        return deepcopy(output)
+    except TypeError as error:
+        raise UsageError(f"the cache cannot copy this output, so callers would share it ({error})") from None
 
 
 def _essence(value: Any) -> Any:

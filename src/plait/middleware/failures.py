@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from plait.errors import NodeRunError, PlaitError
+from plait.errors import NodeRunError, PlaitError, UsageError
 from plait.middleware.checks import check_function
 
 Errors: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
@@ -52,7 +52,9 @@ def original(error: Exception) -> Exception:
 
 def matcher(name: str, errors: Errors) -> Callable[[Exception], object]:
     if isinstance(errors, type | tuple):
-        classes = errors
+        classes = errors if isinstance(errors, tuple) else (errors,)
+        if not all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
+            raise UsageError(f"{name} takes subclasses of Exception, or a test of an exception, not {errors!r:.60}")
         return lambda error: isinstance(original(error), classes)
     check_function(name, errors)
     return lambda error: errors(original(error))
