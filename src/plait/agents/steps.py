@@ -166,7 +166,7 @@ keeping_drafts.transparent = keeping_drafts.idle = True  # type: ignore[attr-def
 
 
 class Tools(ToolsNode):
-    """Runs the calls that the model was allowed, and puts each result in the state as soon as it has one."""
+    """Runs the calls that the model was allowed, and stores each result in the state as soon as it has one."""
 
     are_chosen = False
     """Whether a hook chooses among them for each turn."""
@@ -182,7 +182,8 @@ class Tools(ToolsNode):
             result = Message.tool(call.id, text, is_error=True, name=call.name)
         else:
             result = await super().answer(call, ctx)
-        ctx.state(lambda state: state.unfinished.append(result))
+        if ctx.is_stored:  # or else nothing outlives the run
+            ctx.state(lambda state: state.unfinished.append(result))
         return result
 
 

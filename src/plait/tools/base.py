@@ -77,8 +77,9 @@ class Tool(Component[ToolCall, Message], Generic[P, R]):
 
         If nothing records, watches or wraps the call, that item can stand for the tool, which halves the cost.
         """
-        if self._is_plain and not self._bound and (visit := unobserved_caller()) is item._visit:
-            visit._path = (*visit.path, self.name)
+        visit = item._visit
+        if self._is_plain and not self._bound and unobserved_caller() is visit:
+            visit._path = (*visit.scope.path, visit.node.name, self.name)
             return self.run(call, item)
         return self.invoke(call)
 
