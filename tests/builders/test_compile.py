@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, NewType, Protocol, TypedDict, TypeVar
 
@@ -328,3 +328,22 @@ async def test_a_compiled_graph_is_not_changed_by_its_builder():
     app = graph.compile()
     graph.add_edge("n0", graph.add_node("later", lambda _: 1 / 0))
     assert await app.invoke("a") == "A"
+
+
+def first(lines: Iterator[str]) -> str:
+    return next(lines)
+
+
+@pytest.mark.parametrize(
+    ("declare", "remedy"),
+    [
+        (lambda: Graph(Order), r"Graph\[In, Out\]"),
+        (lambda: Graph().add_edge(["a", "b"], END), "one node's name or handle"),
+        (lambda: Graph().add_edge(START, count), "one node's name or handle"),
+        (lambda: Chain().then(count).compile(store="runs.db"), r"SQLiteStore\(path\)"),
+        (lambda: Chain[str, str]().then(first).compile(), "annotate the parameter as AsyncIterator"),
+    ],
+)
+def test_a_habit_from_elsewhere_gets_its_remedy(declare, remedy):
+    with pytest.raises(CompileError, match=remedy):
+        declare()

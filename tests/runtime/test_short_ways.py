@@ -131,3 +131,11 @@ async def test_a_cancel_stops_an_endless_loop_of_def_nodes():
     task.cancel()
     await asyncio.wait([task, asyncio.wrap_future(returned[0])])
     assert task.cancelled()
+
+
+@pytest.mark.parametrize("node", [plain, waiting])
+@pytest.mark.parametrize("store", [None, MemoryStore()], ids=["short", "long"])
+async def test_a_condition_may_be_a_lambda_around_a_coroutine(node, store):
+    arms = {3: lambda _: "three", 6: lambda _: "six"}
+    app = Chain().then(node).branch(lambda fields: asyncio.sleep(0, fields["number"]), arms).compile(store=store)
+    assert await app.invoke({"number": 2}) == "six"

@@ -60,6 +60,9 @@ class Builder(Generic[I, O]):
     def __init__(self, name: str = "graph", *, state: Callable[[], Any] | None = None) -> None:
         """`state` is called once in each run, to make that run's state."""
         self._definition = Definition(name, state, declaring_line())
+        if not isinstance(name, str):
+            remedy = "give its types as in Graph[In, Out](), and a state as state="
+            self._refuse("", f"a graph's first argument is its name, not {name!r}", remedy, self._definition.line)
         if state is not None and not callable(state):
             self._refuse("", "state= must make the state, once for each run", "pass its class", self._definition.line)
 

@@ -11,7 +11,7 @@ from plait.graph.definition import END, START, BranchSpec, Definition, EdgeSpec,
 
 
 class Chain(Builder[I, O]):
-    """Steps that each take the output of the one before. By default a node is named after its function."""
+    """Steps that each take the output of the one before. By default a node is named after its function or graph."""
 
     _ends: tuple[tuple[str, tuple[str] | None], ...] = ((START, None),)
     """The nodes that the next step reads, each with the field that it fills."""
@@ -59,6 +59,7 @@ class Chain(Builder[I, O]):
         return [EdgeSpec(source, target, line, into=into) for source, into in self._ends]
 
     def _name(self, node: object) -> str:
+        node = getattr(node, "_graph", None) or getattr(node, "_definition", node)
         found = node if isinstance(node, str) else getattr(node, "__name__", None) or getattr(node, "name", None)
         name = found.strip("<>") if isinstance(found, str) else type(node).__name__
         taken = self.__dict__.setdefault("_taken", {})

@@ -123,6 +123,9 @@ class Graph(Builder[I, O]):
         orders the two nodes, and with `control=False` it brings data without being a reason for the target to run.
         """
         source, target, line = name_of(source), name_of(target), declaring_line()
+        if not isinstance(source, str) or not isinstance(target, str):
+            what = type(target if isinstance(source, str) else source).__name__
+            self._refuse("", f"an edge cannot have a {what} as an end", "pass one node's name or handle for each", line)
         edges = self._definition.edges
         if take is None and into is None and fields is None and via is None:
             edges.append(EdgeSpec(source, target, line, None, None, None, data, control))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict, cast, get_args, get_origin
 
 from plait.annotations import (
@@ -30,6 +30,7 @@ Inflow = list[tuple[PlanNode, EdgeSpec]]
 """The edges into one node, each with its source."""
 
 _CONVERT = "change an annotation, or adapt the value with take=, into=, fields= or via="
+_TAKE_A_STREAM = "to take a stream, make the function `async def` and annotate the parameter as AsyncIterator"
 
 
 def choose_binding(node: PlanNode, inflow: Inflow) -> None:
@@ -234,7 +235,8 @@ class Input:
             return Any
 
     def _expect(self, actual: Any, expected: Any, edge: EdgeSpec, what: str) -> Expectation | None:
-        return self.problems.expect(actual, expected, edge.target, what, _CONVERT, edge.line)
+        remedy = _TAKE_A_STREAM if get_origin(expected) is Iterator else _CONVERT
+        return self.problems.expect(actual, expected, edge.target, what, remedy, edge.line)
 
 
 def required(node: PlanNode) -> Collection[str] | None:

@@ -173,6 +173,8 @@ class Call:
             scope.deps = settings["deps"]
         if (steps := settings.get("max_steps")) is not None and steps < 1:
             raise UsageError(f"max_steps must be at least 1, not {steps}")
+        if not isinstance(timeout := settings.get("timeout"), int | float | None):
+            raise UsageError(f"timeout is a number of seconds, not {type(timeout).__name__}")
         if options := settings.get("options"):
             if plan.bare and plan.nodes[2].kind not in options and plan.nodes[2].name not in options:
                 options = {plan.nodes[2].name: options}  # type: ignore[dict-item]

@@ -163,7 +163,7 @@ class _Parts:
             is_complete = not isinstance(wholes[0][1], Mapping) and all(link in held for link, _, _ in self.fields)
             if is_complete or not self.fields:
                 return wholes[0][1]
-        values = {path: value for _, path, value in self.fields if len(path) == 1}
+        values: dict[FieldPath, Any] = {path: value for _, path, value in self.fields if len(path) == 1}
         if wholes or node.static or len(values) < len(self.fields):
             values = self._claimed()
         try:
@@ -191,7 +191,10 @@ class _Parts:
         node = self.visit.node
         for name, parameter in (node.parameters or {}).items():
             if name not in fields and parameter.required:
-                message = f"nothing arrived for the parameter {name!r} of {node.name!r}; give it a default"
+                remedy = "send a field of that name, or an edge with into=, or give it a default"
+                if "ctx" in (node.parameters or ()):
+                    remedy = "annotate ctx as Context"
+                message = f"nothing arrived for the parameter {name!r} of {node.name!r}; {remedy}"
                 raise self.visit.scope.error(MappingError, message)
             if parameter.streams and name in fields and not hasattr(fields[name], "__aiter__"):
                 fields[name] = self.visit.read(fields[name])

@@ -88,7 +88,8 @@ class FanOut:
     def __init__(self, visit: Visit, fn: Any, items: list[Any], limit: int | None, queue: str | None) -> None:
         if limit is not None and limit < 1:
             raise UsageError(f"the limit of a map must be at least 1, not {limit}")
-        fn = getattr(fn, "invoke", fn)
+        if not callable(fn := getattr(fn, "invoke", fn)):
+            raise UsageError(f"map takes a function or a compiled graph, not {type(fn).__name__}")
         form = visit.node.mapped
         if form is None or form.fn != fn:
             form = Form(fn)

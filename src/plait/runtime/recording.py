@@ -149,7 +149,8 @@ class Recorder:
         if not visit.node.chooses_at_once:  # one that does is recorded in the same commit as the output
             await journal.flush()
         elif not (type(output) is Flow or frame.visit.after or visit.node.branches[0].condition.wants_context):
-            chosen = route_at_once(frame.scope, visit.node, value=output, graph=frame.visit)
+            if not isinstance(chosen := route_at_once(frame.scope, visit.node, frame.visit, output), list):
+                chosen = await chosen
             await self._record_route(router, chosen)
             frame.settle(visit, output, chosen)
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Coroutine, Hashable
 from contextvars import copy_context
 from typing import Any
 
@@ -16,15 +16,17 @@ from plait.runtime.scope import CURRENT, Scope
 from plait.runtime.visit import PauseSignal, Visit
 
 
-async def route(visit: Visit, output: Any) -> list[int]:
-    """The nodes that the branches choose, for a value or a flow."""
+async def route(visit: Visit, output: Any, unfinished: Any = None) -> list[int]:
+    """The nodes that the branches choose, for a value or a flow. `unfinished` is what the condition has returned."""
     chosen: list[int] = []
     for branch in visit.node.branches:
         source = output if branch.condition.takes_stream else await body.value_of(visit, output)
         if branch.expects and not branch.condition.takes_stream:
             verify(visit, branch.expects, source, f"the branch of {show_name(visit.node.name)}")
         try:
-            choice = await body.apply(visit, branch.condition, source)
+            choice = await (
+                body.finish(visit, unfinished) if unfinished else body.apply(visit, branch.condition, source)
+            )
         except BaseException as error:
             await visit.end(error)
             raise failure(visit.scope, visit.node, error)  # noqa: B904
@@ -57,20 +59,30 @@ def failure(scope: Scope, node: PlanNode, error: BaseException) -> BaseException
     return blamed
 
 
-def route_at_once(scope: Scope, node: PlanNode, graph: Visit, value: Any) -> list[int]:
-    """`route` for a node whose one condition is a `def` of a value."""
+def route_at_once(scope: Scope, node: PlanNode, graph: Visit, value: Any) -> list[int] | Coroutine[Any, Any, list[int]]:
+    """`route` for a value. It gives the choice itself if the condition is a `def` that does, and else a coroutine."""
+    if not node.chooses_at_once:
+        return _route_later(Visit(scope, node, graph), value, None)
     (branch,) = node.branches
     condition = branch.condition
     try:
         if branch.expects:
             verify(Visit(scope, node, graph), branch.expects, value, f"the branch of {show_name(node.name)}")
         if condition.wants_context:
-            choice = copy_context().run(_ask, Visit(scope, node, graph), condition, value)
+            choice = copy_context().run(_ask, router := Visit(scope, node, graph), condition, value)
         else:
-            choice = condition.fn(value)
+            choice, router = condition.fn(value), None
     except Exception as error:
         raise failure(scope, node, error)  # noqa: B904
+    if body.is_unfinished(choice):  # from a lambda around an `async def`
+        return _route_later(router or Visit(scope, node, graph), value, choice)
     return targets(scope, node, branch, choice)
+
+
+async def _route_later(router: Visit, value: Any, unfinished: Any) -> list[int]:
+    CURRENT.set(router)
+    router.closed = False
+    return await route(router, value, unfinished)
 
 
 def _ask(router: Visit, condition: Form, value: Any) -> Any:

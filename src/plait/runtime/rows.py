@@ -14,8 +14,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from plait.graph.plan import PlanNode
-from plait.runtime import body, brisk, routing, threads
+from plait.runtime import body, brisk, threads
 from plait.runtime.jobs import SLICE_S
+from plait.runtime.routing import route_at_once
 from plait.runtime.scope import CURRENT, cancels
 from plait.runtime.stepping import carry_on, isolated
 from plait.runtime.visit import Visit
@@ -87,11 +88,9 @@ class Rows:
                         await visit.release()
                     visit.closed, self.visit = True, None
                 if node is None or not node.branches:
-                    chosen: Collection[int] = ()
-                elif node.chooses_at_once:
-                    chosen = routing.route_at_once(self.scope, node, frame.visit, value)
-                else:
-                    chosen, due = await isolated(self._route(node, value), fresh()), 0
+                    chosen: Any = ()
+                elif type(chosen := route_at_once(self.scope, node, frame.visit, value)) is not list:
+                    chosen, due = await isolated(chosen, fresh()), 0
             except BaseException as error:
                 return await self._fail(error, before)
             if (now := monotonic()) > due:
@@ -117,6 +116,9 @@ class Rows:
         channels.report(node.index, output, chosen)
         if not channels.ready and not self.frame.unsettled:
             channels.advance()
+
+    async def _report_later(self, node: PlanNode, output: Any, chosen: Awaitable[Collection[int]]) -> None:
+        self._report(node, output, await chosen)
 
     def _visit(
         self, node: Any, value: Any, arrivals: Arrivals | None, in_thread: bool = False
@@ -162,23 +164,20 @@ class Rows:
                 if visit.owned or visit.paused:
                     return node, value, None
                 visit.closed, self.visit = True, None
-            if self.stopped or self.frame.jobs.error or (node.branches and not node.chooses_at_once):
+            if self.stopped or self.frame.jobs.error:
                 return node, value, None
             if node.next is not None:
                 if not node.next.threaded:
                     return node, value, None
                 node, arrivals = node.next, None
                 continue
-            chosen = routing.route_at_once(self.scope, node, self.frame.visit, value) if node.branches else ()
+            chosen = route_at_once(self.scope, node, self.frame.visit, value) if node.branches else []
+            if not isinstance(chosen, list):
+                return None, None, partial(self._report_later, node, value, chosen)
             self._report(node, value, chosen)
             if (entry := take_lone(self.frame, threaded=True)) is None:
                 return None, None, None
             node, value, arrivals = entry
-
-    async def _route(self, node: PlanNode, value: Any) -> list[int]:
-        router = Visit(self.scope, node, self.frame.visit)
-        CURRENT.set(router)
-        return await routing.route(router, value)
 
     async def _fail(self, error: BaseException, before: int) -> None:
         """The visit stays, closed, so that a thread which is left running is refused whatever it asks."""

@@ -7,6 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack
 
+from plait.annotations import show_type
 from plait.callbacks import Callback
 from plait.errors import UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
@@ -115,6 +116,11 @@ class Runnable(Generic[In, Out]):
 
         return describe(self._plan())
 
+    def __repr__(self) -> str:
+        if (plan := self._graph) is None:
+            return super().__repr__()
+        return f"<{type(self).__name__} {plan.name!r}: {show_type(plan.input_type)} -> {show_type(plan.output_type)}>"
+
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """A notebook shows a graph as its picture."""
         from plait.draw.notebook import bundle
@@ -124,11 +130,11 @@ class Runnable(Generic[In, Out]):
     def bind(self, **binding: Unpack[Binding]) -> Self:
         """The same graph with other settings, without compiling it again."""
         for name in binding.keys() - Binding.__optional_keys__:
-            raise UsageError(f"bind has no setting {name!r}: {suggest(name, Binding.__optional_keys__)}")
+            raise UsageError(f"there is no setting {name!r}: {suggest(name, Binding.__optional_keys__)}")
         if callbacks := binding.get("callbacks"):
             assigned(callbacks, self._plan(), (), deep=True)
         if (store := binding.get("store")) is not None and not hasattr(store, "commit"):
-            raise UsageError(f"store= takes a store, such as SQLiteStore(path), not {type(store).__name__}")
+            raise UsageError(f"store= does not take {type(store).__name__}: pass a store, such as SQLiteStore(path)")
         bound = object.__new__(type(self))
         bound.__dict__.update(self.__dict__)
         bound.__dict__["_bound"] = {
