@@ -214,7 +214,9 @@ async def check(fleet: Fleet, url: str, server: Any, options: argparse.Namespace
     async with asyncio.timeout(PATIENCE + options.runs), PostgresStore(url, lease=options.lease) as store:
         busy, asking = (TemporalRunnable(app, server.address) for app in graphs(store))
         await fleet.ready()
-        return await storm(busy, fleet, options) + await blackout(asking, fleet, server)
+        if faults := await storm(busy, fleet, options):
+            return faults
+        return await blackout(asking, fleet, server)
 
 
 def main() -> None:

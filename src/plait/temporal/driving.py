@@ -50,6 +50,8 @@ from plait.temporal.workflow import REFUSED, Job
 
 logger = logging.getLogger("plait")
 
+BEATS = 3
+"""Heartbeats in each lease. Every one is a write on the server, and to miss them all costs no work."""
 MAX_ATTEMPTS = 10
 """How many workers a run may lose without finishing a step. It may be what kills them."""
 _MAX_REFUSALS = 360  # about an hour, in which a deployment may bring a worker that fits
@@ -109,7 +111,7 @@ class Look:
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(self.job.lease / 5)
+            await asyncio.sleep(self.job.lease / BEATS)
             activity.heartbeat()
 
     async def _drain(self) -> None:

@@ -126,9 +126,9 @@ class Follower:
 
     async def _look_out(self) -> str:
         """Return once the run has had no worker for a while, for a reason that was there at two looks in a row."""
-        patience, driven, pause, before = self.fleet.patience, monotonic(), 0.5, None
+        patience, driven, before = self.fleet.patience, monotonic(), None
         while True:
-            await asyncio.sleep(pause := min(2 * pause, patience / 2))
+            await asyncio.sleep(patience / 2)
             info = (await self.fleet.channel.head(self.job.run_id)).info
             if info.owned or await self._stopped(info):
                 driven, before = monotonic(), None

@@ -18,7 +18,7 @@ from plait.streams.tasks import stop, wait_out
 from plait.temporal.catalog import Catalog, Target
 from plait.temporal.channel import Channel
 from plait.temporal.connection import DEFAULT_QUEUE, Connection
-from plait.temporal.driving import Look, refusal
+from plait.temporal.driving import BEATS, Look, refusal
 from plait.temporal.following import Fleet
 from plait.temporal.remote import check_settings
 from plait.temporal.sweeping import Sweeper
@@ -106,7 +106,7 @@ class Worker:
             # A cached workflow's next task would wait ten seconds for this worker, were it to die.
             max_cached_workflows=0,
             # The SDK would hold heartbeats back for four fifths of their timeout, and cancellations come with them.
-            max_heartbeat_throttle_interval=timedelta(seconds=lease / 5),
+            max_heartbeat_throttle_interval=timedelta(seconds=lease / BEATS),
             graceful_shutdown_timeout=timedelta(seconds=self._grace + lease),
             build_id="plait",  # or it reads and hashes every loaded module
         )
