@@ -56,13 +56,13 @@ def test_messages_come_back_as_they_went_out():
 @pytest.mark.parametrize(
     ("annotation", "text", "line"),
     [
-        (int, '"5"', "input: should be a valid integer"),
-        (int, "true", "input: should be a valid integer"),
+        (int, '"5"', "input: should be a valid integer, not text"),
+        (int, "true", "input: should be a valid integer, not true"),
         (int, "{", "input: invalid JSON: EOF while parsing an object at line 1 column 1"),
         (Order, '{"day": "2026-03-01", "lines": [{}]}', "input.lines[0].price: field required"),
         (Order, '{"day": "2026-03-01", "lines": [], "a\\nb": 1}', "input['a\\nb']: there is no such field"),
         (Page, '{"size": 0}', "input.size: should be greater than 0"),
-        (str | list[Message], "5", "input: should be a valid string, or should be a valid array"),
+        (str | list[Message], "5", "input: should be a valid string, or should be a valid array, not 5"),
         (str | list[Message], '[{"role": "user", "txt": "hi"}]', "input[0].txt: there is no such field"),
     ],
 )

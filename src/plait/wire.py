@@ -8,7 +8,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NewType
+from functools import reduce
+from operator import getitem
+from typing import TYPE_CHECKING, Any, NewType, cast
 
 from msgspec import to_builtins
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -39,6 +41,7 @@ __all__ = [
     "jsonable",
     "output_type",
     "state_edit",
+    "status_of",
     "step_data",
     "stored_data",
     "stored_value",
@@ -85,7 +88,7 @@ class Parser:
         try:
             with _any_typed_dict():
                 # pydantic takes a config for a NewType, and not for a bare dataclass or TypedDict.
-                self.adapter: TypeAdapter[Any] = TypeAdapter(NewType("Value", annotation), config=_CONFIG)
+                self.adapter = TypeAdapter[Any](cast(Any, NewType("Value", annotation)), config=_CONFIG)
         except PydanticUserError as error:
             raise UsageError(f"{annotation!r} cannot be read from JSON: {error.message}") from None
 
@@ -118,7 +121,10 @@ class Parser:
         place = max((place for place, _ in placed), key=len)
         field = self.name + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r:.60}]" for key in place)
         said = dict.fromkeys(_sentence(fault) for where, fault in placed if where == place)
-        return InputError(field.removeprefix(".") or whole, ", or ".join([*said][:4]))
+        sentence = ", or ".join([*said][:4])
+        if all(fault["type"].endswith("_type") for where, fault in placed if where == place):
+            sentence += _instead(reduce(getitem, place, data))
+        return InputError(field.removeprefix(".") or whole, sentence)
 
 
 @contextmanager
@@ -149,6 +155,12 @@ def _sentence(fault: ErrorDetails) -> str:
         return "there is no such field"
     text = " ".join(fault["msg"].removeprefix("Input ").removeprefix("Value error, ").split())
     return text[:1].lower() + text[1:300]
+
+
+def _instead(data: Any) -> str:
+    """What stands where another type belongs. Text is not quoted, since it may be long or secret."""
+    kinds: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+    return f", not {kinds.get(type(data)) or json.dumps(data):.40}"
 
 
 def state_edit(state_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -210,13 +222,18 @@ def stored_data(stored: Stored | None) -> Any:
     return {"absent": "pruned"} if stored.pruned else jsonable(stored_value(stored))
 
 
+def status_of(info: RunInfo) -> str:
+    """A run's status, which is `"crashed"` if it is running with no owner."""
+    return "crashed" if info.status == "running" and not info.owned else info.status
+
+
 def info_data(info: RunInfo) -> dict[str, Any]:
-    """How a run stands. One that is running with no owner has the status `"crashed"`."""
+    """How a run stands."""
     return {
         "run_id": info.run_id,
         "graph": info.graph,
         "conversation": info.conversation,
-        "status": "crashed" if info.status == "running" and not info.owned else info.status,
+        "status": status_of(info),
         "created": info.created.isoformat(),
         "updated": info.updated.isoformat(),
     }

@@ -9,7 +9,7 @@ import pytest
 from fastapi import FastAPI
 from pydantic import AfterValidator, BaseModel
 
-from plait import END, START, Chain, Context, Graph
+from plait import END, START, Chain, Context, Graph, Paused
 from plait.agents import Agent
 from plait.messages import Message, Reasoning, ToolCall
 from plait.models import OpenAIChat
@@ -22,9 +22,10 @@ from tests.serve.graphs import counter, support
 REFUND = {"input": {"customer": "Ada", "message": "broken", "amount": 500}}
 
 
-def asking(gated=False, **settings):
+def asking(gated=False, deadline=None, **settings):
     async def size(text: str, ctx: Context) -> int:
-        return ctx.interrupt("Which size?", expects=int, public=True)
+        unanswered = {"deadline": deadline, "default": 40} if deadline else {}
+        return ctx.interrupt("Which size?", expects=int, public=True, **unanswered)
 
     async def ship(text: str) -> str:
         return "shipped"
@@ -160,6 +161,20 @@ async def test_a_client_answers_a_public_question_once(store, served, mode):
     assert sorted(reply.status_code for reply in replies) == [202 if mode == "background" else 200, 409]
     assert (await http.outcome(run["run_id"]))["output"]["size"] == (41 if replies[0].is_success else 42)
     assert (await answer(43)).status_code == 409
+
+
+async def test_the_server_gives_an_overdue_question_its_default_but_passes_no_gate(store, served):
+    gated, free = "run_" + "a" * 32, "run_" + "b" * 32
+    apps = {gated: asking(gated=True, deadline=0.05, store=store), free: asking(deadline=0.05, store=store)}
+    for run_id, app in apps.items():
+        with pytest.raises(Paused):
+            await app.invoke("", run_id=run_id)
+    before = await apps[gated].runs.info(gated)
+    http = await served(apps[free])
+    while (run := await http.outcome(free))["status"] == "paused":
+        assert run["interrupts"][0]["deadline"]
+    assert run["output"] == {"size": 40, "ship": "shipped"}
+    assert await apps[gated].runs.info(gated) == before
 
 
 async def test_a_customer_cannot_approve_their_own_refund(store, served):

@@ -82,6 +82,20 @@ async def test_a_run_is_started_watched_answered_read_and_forked(page, inspect):
     await expect(page.locator("#runs a")).to_have_count(2)
 
 
+async def test_a_clients_run_is_watched_as_it_goes(page, served):
+    gate = asyncio.Event()
+    http = await served(support(gate, store=MemoryStore()), operator=True)
+    await page.goto(f"{http.base_url}/inspector/")
+    await expect(page.locator("#runs")).to_contain_text("No runs yet")
+    await http.post("/runs", json={"input": {"customer": MARKUP, "message": "", "amount": 5}})
+    await page.locator("#runs a").click()
+    await expect(page.locator("#live")).to_contain_text(f"Hello {MARKUP}, we are sorry")
+    await expect(button(page, "draft, running")).to_be_visible()
+    gate.set()
+    await expect(button(page, "approve, done")).to_be_visible()
+    await expect(page.locator("#live")).to_be_empty()
+
+
 async def test_with_no_store_a_failure_and_its_steps_come_from_the_events(page, inspect):
     await inspect(support())
     await start_ticket(page, "crash")

@@ -34,6 +34,16 @@ async def test_an_output_with_no_json_form_is_a_fault_and_no_result(served, capl
     assert "cannot be written as JSON: it holds a value of type Odd" in caplog.text
 
 
+async def test_a_pause_fits_the_schema_for_the_operator_too(served):
+    http = await served(support(store=MemoryStore()), operator=True)
+    given = {"input": {"customer": "Ada", "message": "", "amount": 500}}
+    (question,) = [data async for _, data in http.events("/operator/runs", given)][-1]["interrupts"]
+    assert (
+        question.keys()
+        == (await http.get("/openapi.json")).json()["components"]["schemas"]["Question"]["properties"].keys()
+    )
+
+
 async def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_schema(served, tmp_path):
     if not (program := shutil.which("schemathesis", path=Path(sys.executable).parent)):
         pytest.skip("pip install schemathesis")

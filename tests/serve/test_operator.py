@@ -1,12 +1,14 @@
 """What the operator can do."""
 
+import asyncio
 import json
 import re
+from collections.abc import AsyncIterator
 
 import pytest
 
 from plait import Chain
-from plait.serve import create_app
+from plait.serve import Limits, create_app
 from plait.stores import MemoryStore
 from tests.serve.graphs import counter, support
 
@@ -77,6 +79,24 @@ async def test_private_values_are_in_no_event_step_or_detail(store, served):
         seen += [(await http.get(f"{run}/steps/{step['number']}")).json() for step in steps]
         assert '{"absent": "private"}' in json.dumps(seen)
         assert "card 4111" not in json.dumps(seen)
+
+
+@pytest.mark.parametrize("private", [False, True])
+async def test_a_running_nodes_text_is_shown_unless_it_is_private(served, private):
+    said, never = asyncio.Event(), asyncio.Event()
+
+    async def tell(name: str) -> AsyncIterator[str]:
+        yield "card 4111"
+        said.set()
+        await never.wait()
+
+    app = Chain[str, str]().then(tell, private=private).compile(store=MemoryStore())
+    http = await served(app, operator=True, limits=Limits(grace=0))
+    await http.get("/operator/runs")
+    run_id = (await http.post("/runs", json={"input": ""})).json()["run_id"]
+    await said.wait()
+    running = (await http.get(f"/operator/runs/{run_id}")).json()["running"]
+    assert running == [{"path": ["tell"], "text": "" if private else "card 4111"}]
 
 
 async def test_runs_and_steps_come_in_pages_whatever_their_ids(served):

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from plait.serve.glimpse import Glimpse
 from plait.serve.outcome import Outcome
 from plait.streams.tasks import cancel
 from plait.wire import to_json
@@ -31,6 +32,7 @@ class Job:
         self.run_id, self.conversation = run_id, conversation
         self.outlives_request = outlives_request
         self.has_reader = False
+        self.glimpse: Glimpse | None = None
         self.news = asyncio.Event()
         """Set when the run has begun, has events to take, or has ended."""
         self._room = asyncio.Event()

@@ -89,6 +89,7 @@ class Operator:
 
     async def list_runs(self, request: Request) -> Response:
         """List a page of runs, newest first."""
+        self.runner.attend()
         status, after = _STATUS.convert(request.query_params.get("status")), request.query_params.get("after")
         after = None if after is None else (await self.runner.find(after)).run_id
         runs = await self.runner.runnable.runs.list(
@@ -97,12 +98,13 @@ class Operator:
         return json_reply({"runs": [*map(wire.info_data, runs)], "more": len(runs) == PAGE})
 
     async def details(self, request: Request) -> Response:
-        """Show a run: its input, output, state, interrupts and failure, and how often each node has run."""
+        """Show a run: its input, output, state, interrupts and failure, and which nodes have run or are running."""
         run = await self._inspect(request)
         visits = Counter(step.path for step in run.steps if step.kind == "node")
         last = {step.path: step.number for step in run.steps}
         summary = {
             "steps": len(run.steps),
+            "running": self.runner.running_nodes(run.info.run_id),
             "slowest": max((step.seconds for step in run.steps), default=0),
             "visits": [{"path": path, "count": count, "last": last[path]} for path, count in visits.items()],
         }

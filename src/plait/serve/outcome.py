@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
@@ -25,9 +26,11 @@ class Question(TypedDict):
     id: str
     info: Any
     expects: dict[str, Any] | None
+    deadline: datetime | None
     path: NotRequired[list[str]]
     kind: NotRequired[Literal["before", "after", "dynamic", "external"]]
     public: NotRequired[bool]
+    default: NotRequired[Any]
 
 
 class Run(TypedDict, Generic[Out]):
@@ -65,7 +68,7 @@ class Outcome(NamedTuple):
             data["interrupts"] = [jsonable(each) for each in self.interrupts]
         elif self.status == "paused":
             data["interrupts"] = [
-                Question(id=each.id, info=jsonable(each.info), expects=jsonable(each.expects))
+                Question(id=each.id, info=jsonable(each.info), expects=jsonable(each.expects), deadline=each.deadline)
                 for each in self.interrupts
                 if each.public
             ]

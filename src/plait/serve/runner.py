@@ -1,4 +1,4 @@
-"""The runs that one server drives: starting them, picking up those of dead servers, and stopping them to shut down."""
+"""The runs that one server drives: starting them, following those of others, and stopping them to shut down."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ from plait.runtime.call import Settings
 from plait.runtime.resume import Resume
 from plait.runtime.runnable import Runnable
 from plait.serve.faults import logger
-from plait.serve.ids import is_served
+from plait.serve.glimpse import Glimpse
 from plait.serve.job import Job
 from plait.serve.outcome import UNKNOWN, Outcome
 from plait.serve.speech import NOTHING, heard_chunk
+from plait.serve.sweeper import Sweeper
 from plait.streams.tasks import stop
 from plait.wire import MAX_BYTES, InputError, stored_value
 
 Mode = Literal["wait", "stream", "background"]
 """How a request is answered: when the run has stopped, with events as it goes, or as soon as it has begun."""
 
-_SWEEP_S = 2.0
-_ALL = 2**31
+_ATTENTION_S = 30.0
 
 
 class Limits(NamedTuple):
@@ -75,6 +75,7 @@ class Runner:
         self._remote = runnable if isinstance(runnable, Remote) else None
         self._keeps_going = self.has_store and not cancel_on_disconnect
         self._driven: dict[str, Job] = {}
+        self._attended_until = 0.0
         self._followers: set[Job] = set()
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -105,6 +106,14 @@ class Runner:
         job.task.add_done_callback(partial(self._forget, job))
         return job
 
+    def attend(self) -> None:
+        """The operator is looking. Watching slows a run, so only those that start soon after this are watched."""
+        self._attended_until = monotonic() + _ATTENTION_S
+
+    def running_nodes(self, run_id: str) -> list[dict[str, Any]]:
+        job = self._driven.get(run_id)
+        return job.glimpse.shown() if job and job.glimpse else []
+
     async def find(self, run_id: str) -> RunInfo:
         """A run of this graph. The store may hold those of others."""
         with suppress(UsageError):  # from an id that no run can have
@@ -129,7 +138,8 @@ class Runner:
         """Start looking for runs to pick up, unless that has been done. A remote graph's workers see to their own."""
         is_ours = self.has_store and not self._remote
         if is_ours and not self.closing and (self._sweeper is None or self._sweeper.done()):
-            self._sweeper = asyncio.create_task(self._sweep(), context=Context())
+            sweeper = Sweeper(self.runnable.runs, self.graph.name, self._pick_up)
+            self._sweeper = asyncio.create_task(sweeper.run(), context=Context())
 
     async def close(self) -> None:
         """Take no more runs. Stored ones stop at a safe point and are queued for the next server."""
@@ -167,6 +177,9 @@ class Runner:
         settings = Settings(run_id=job.run_id, timeout=self.limits.timeout)
         if not isinstance(given, Resume):
             settings["conversation"] = job.conversation
+        if self._attended_until > monotonic() and not self._remote:
+            job.glimpse = Glimpse()
+            settings["callbacks"] = [job.glimpse]
         try:
             return job.outcome("done", await call(job, given, settings))
         except Paused as pause:
@@ -225,30 +238,5 @@ class Runner:
             await asyncio.sleep(pause := min(pause * 1.5, 0.5))
         return job.outcome("running")
 
-    async def _sweep(self) -> None:
-        refused: set[tuple[str, int]] = set()
-        while True:
-            began = monotonic()
-            try:
-                for status in ("running", "queued"):
-                    waiting = await self.runnable.runs.list(status=status, graph=self.graph.name, limit=_ALL)
-                    for info in reversed(waiting):
-                        if not info.owned and is_served("run", info.run_id):
-                            self._pick_up(info, refused)
-            except Exception as error:
-                logger.warning("cannot look for runs to pick up: %s", error)
-            await asyncio.sleep(max(_SWEEP_S, 20 * (monotonic() - began)))  # a long queue must not take up the server
-
-    def _pick_up(self, info: RunInfo, refused: set[tuple[str, int]]) -> None:
-        def note(task: asyncio.Task[Outcome]) -> None:
-            error = None if task.cancelled() else task.exception()
-            if isinstance(error, ResumeError) and not isinstance(error, RunBusyError):
-                refused.add((info.run_id, info.version))
-                logger.warning("cannot pick up run %s: %s", info.run_id, error)
-
-        if (info.run_id, info.version) not in refused:
-            with suppress(HTTPException, RunBusyError):  # the next sweep tries again
-                job = self.start(
-                    Resume(info.run_id, version=info.version), info.run_id, info.conversation, "background"
-                )
-                job.task.add_done_callback(note)
+    def _pick_up(self, info: RunInfo) -> asyncio.Task[Outcome]:
+        return self.start(Resume(info.run_id, version=info.version), info.run_id, info.conversation, "background").task

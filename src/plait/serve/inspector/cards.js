@@ -49,10 +49,11 @@ export function askCards({ status, interrupts, failure, state }, resume, canResu
 
 const where = (path) => path?.length > 0 && h("small", {}, showPath(path));
 
-function questionCard({ id, path, info, expects }, resume) {
+function questionCard({ id, path, info, expects, deadline, default: fallback }, resume) {
   const submit = (answer) => resume({ answers: { [id]: answer } });
   const form = schemaForm({ schema: expects, label: "answer", action: "Send", submit });
-  return card("paused", ["Waiting for you", where(path)], h("div", { class: "question" }, showValue(info)), form);
+  const due = deadline && h("small", {}, `With no answer by ${showTime(deadline)}, it is ${JSON.stringify(fallback)}.`);
+  return card("paused", ["Waiting for you", where(path)], h("div", { class: "question" }, showValue(info)), form, due);
 }
 
 function resumeForm(state, resume) {

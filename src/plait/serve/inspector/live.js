@@ -12,7 +12,7 @@ export class Live {
   streams = new Map();
   /** Steps and details in the server's own form. They stand in for the store's when there is none. */
   steps = [];
-  details = { status: "running", created: new Date().toISOString(), interrupts: [], steps: 0, slowest: 0 };
+  details = { status: "running", created: new Date().toISOString(), interrupts: [], running: [], steps: 0, slowest: 0 };
   counts = new Map();
   isOpen = true;
 

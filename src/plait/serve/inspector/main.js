@@ -9,6 +9,7 @@ import { linkTo, RunList } from "./runs.js";
 import { Timeline } from "./timeline.js";
 
 const POLL_MS = 1000;
+const EAGER_POLL_MS = 250;
 
 /** The runs that this page has driven, by id. With no store, they are all that there is to show. */
 const lives = new Map();
@@ -89,7 +90,8 @@ async function poll() {
   const began = performance.now();
   const clear = () => $("notice").dataset.lost && (notify(null), delete $("notice").dataset.lost);
   if (!document.hidden) await refresh().then(clear, (error) => (notify(error), ($("notice").dataset.lost = true)));
-  setTimeout(poll, Math.max(POLL_MS, 5 * (performance.now() - began)));
+  const isMoving = view.details?.running.length && !lives.get(view.id)?.isOpen;
+  setTimeout(poll, Math.max(isMoving ? EAGER_POLL_MS : POLL_MS, 5 * (performance.now() - began)));
 }
 
 const visitsOf = (details, live) => (hasStore ? details?.visits : live && [...live.counts.values()]) ?? [];
@@ -107,6 +109,7 @@ function marksOf(details, live) {
     for (const { path } of live.counts.values()) mark(path, "done");
     for (const { path } of live.running.values()) mark(path, "running");
   } else if (details) {
+    for (const { path } of details.running) mark(path, "running");
     for (const { path } of details.interrupts) mark(path, "paused");
     if (details.status === "failed" && details.failure) mark(details.failure.path, "failed");
   }
@@ -118,8 +121,8 @@ function marksOf(details, live) {
 const draw = perFrame(() => {
   const [details, live] = [detailsOf(view), lives.get(view.id)];
   picture.mark(marksOf(details, live));
-  const streams = live?.isOpen ? [...live.streams.values()].filter((each) => each.text).slice(-3) : [];
-  update($("live"), streams.map((each) => [each.path, each.text.length]), () => liveCard(streams));
+  const streams = (live?.isOpen ? [...live.streams.values()] : (details?.running ?? [])).filter((each) => each.text).slice(-3);
+  update($("live"), streams.map((each) => [each.path, each.text.length, each.text.slice(-80)]), () => liveCard(streams));
   drawHeader(details);
   if (!details) return;
   const { status, interrupts, failure, input, output, state } = details;
