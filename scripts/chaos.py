@@ -25,6 +25,7 @@ from plait.temporal import DEFAULT_QUEUE, TemporalRunnable, Worker
 
 WORKERS = 3
 LAPS = 4
+AT_ONCE = 24
 PATIENCE = 300
 
 
@@ -128,15 +129,16 @@ class Fleet:
         self.killed.add(worker.pid)
         self.workers[self.workers.index(worker)] = self._start()
 
-    async def harass(self, rng: random.Random, kills: int, seconds: float, lease: float) -> None:
-        """Freeze one worker for longer than its leases last, and meanwhile and afterwards kill others."""
+    async def harass(self, rng: random.Random, options: argparse.Namespace) -> None:
+        """Freeze one worker for longer than its leases last, and kill others at random while the runs begin."""
         frozen = await self.busy_worker(rng)
         frozen.send_signal(signal.SIGSTOP)
         self.frozen.add(frozen.pid)
-        asyncio.get_running_loop().call_later(1.5 * lease, frozen.send_signal, signal.SIGCONT)
-        for _ in range(kills):
+        asyncio.get_running_loop().call_later(1.5 * options.lease, frozen.send_signal, signal.SIGCONT)
+        for begun in sorted(rng.randrange(options.runs - 2) for _ in range(options.kills)):
+            while len({entry.run_id for entry in self.entries()}) < begun:
+                await asyncio.sleep(0.1)
             self.replace(await self.busy_worker(rng))
-            await asyncio.sleep(rng.uniform(0.5, 1.5) * seconds / kills)
 
     def repeats(self) -> tuple[int, list[str]]:
         """How often work was repeated, and each time that it was not in flight on a worker that was lost."""
@@ -155,9 +157,8 @@ class Fleet:
         return count, faults
 
 
-async def call(app: TemporalRunnable[list[int], str], number: int, delay: float) -> str:
+async def call(app: TemporalRunnable[list[int], str], number: int) -> str:
     """Returns what went wrong, if anything. The runs take turns at three ways of calling."""
-    await asyncio.sleep(delay)
     run_id = f"run-{number}"
     try:
         if number % 3 == 0:
@@ -172,9 +173,14 @@ async def call(app: TemporalRunnable[list[int], str], number: int, delay: float)
 
 
 async def storm(app: TemporalRunnable[list[int], str], fleet: Fleet, options: argparse.Namespace) -> list[str]:
-    rng, began, seconds = random.Random(options.seed), time.monotonic(), options.runs / 5
-    harassing = asyncio.create_task(fleet.harass(rng, options.kills, seconds, options.lease))
-    outcomes = await asyncio.gather(*(call(app, number, rng.uniform(0, seconds)) for number in range(options.runs)))
+    async def in_turn(number: int) -> str:
+        async with room:
+            await asyncio.sleep(rng.random())
+            return await call(app, number)
+
+    rng, began, room = random.Random(options.seed), time.monotonic(), asyncio.Semaphore(AT_ONCE)
+    harassing = asyncio.create_task(fleet.harass(rng, options))
+    outcomes = await asyncio.gather(*map(in_turn, range(options.runs)))
     if harassing.done():
         harassing.result()
     harassing.cancel()
@@ -221,7 +227,7 @@ async def check(fleet: Fleet, url: str, server: Any, options: argparse.Namespace
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200, help="five start each second")
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--lease", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)

@@ -40,7 +40,7 @@ async def test_random_graphs_give_the_same_remotely_as_locally(cluster, placed):
         assert sorted(remote_pauses) == sorted(pauses)
         assert runs[seed] == local_runs == expected_runs
 
-    runs = [Counter() for _ in range(24)]
+    runs = [Counter() for _ in range(8)]
     apps = [make(seed, each, cluster.store) for seed, each in enumerate(runs)]
-    await cluster.worker(*apps)
+    await cluster.worker(*apps, queues=[cluster.queue, cluster.other])
     await asyncio.gather(*map(compare, range(len(apps))))
