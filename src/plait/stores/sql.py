@@ -107,12 +107,13 @@ class SQLStore(BaseStore):
     def find(
         self, *, status: Status | None, graph: str | None, conversation: str | None, after: str | None, limit: int
     ) -> list[Head]:
-        # A conversation is short beside the runs of a graph or a status: `|| ''` keeps a planner off their indexes.
-        plain = "" if conversation is None else " || ''"
+        # `|| ''` keeps a planner off an index. A conversation has the fewest runs, and then any status but "done".
+        by_status = "status" if conversation is None else "status || ''"
+        by_graph = "graph" if conversation is None and status in (None, "done") else "graph || ''"
         filters = {
             "conversation = ?": conversation,
-            f"status{plain} = ?": status,
-            f"graph{plain} = ?": graph,
+            f"{by_status} = ?": status,
+            f"{by_graph} = ?": graph,
             "number < (SELECT number FROM plait_runs WHERE run_id = ?)": after,
         }
         given = {test: value for test, value in filters.items() if value is not None}
