@@ -75,15 +75,13 @@ def test_a_worker_drains_on_sigterm(shell, tmp_path):
     assert "holding\n" not in second.communicate()[1] and second.returncode == 0
 
 
-def test_a_node_that_ends_its_worker_takes_no_other_run_with_it(shell, tmp_path):
+def test_a_node_that_calls_exit_fails_only_its_own_run(shell, tmp_path):
     first = shell.worker("first")
     caller = shell.start("run", f"{FILE}:holding", tmp_path / "go", *shell.remotely)
     read_until(first, "holding\n")
     assert "bye" in shell.run("run", f"{FILE}:leaving", "bye", *shell.remotely, code=1)[1]
-    assert first.wait() == 1
     (tmp_path / "go").touch()
-    shell.worker("second")
-    assert caller.communicate()[0] == "held by second\n"
+    assert caller.communicate()[0] == "held by first\n"
 
 
 def test_a_server_leaves_its_runs_to_the_workers(shell, tmp_path):

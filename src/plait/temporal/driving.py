@@ -192,6 +192,8 @@ class Look:
             if isinstance(error, StoreError) or not hasattr(call.visit.scope.run.journal, "lease"):
                 raise  # the run has not failed: it has not been taken, or its store has
             await sender.send(("end", pack_error(error)))
+        except SystemExit:  # which must not end its caller too
+            await sender.send(("end", b""))
         else:
             if order.streams:
                 await sender.send(("end", b""))

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self, TypedDict, Unpack
 
@@ -139,4 +140,9 @@ def run_worker(
     targets: Target | Iterable[Target], address: str | Client | None = None, **options: Unpack[WorkerOptions]
 ) -> None:
     """Be a `Worker` until SIGTERM or Ctrl-C, then drain and return."""
-    asyncio.run(Worker(targets, address, **options).serve())
+    with asyncio.Runner() as runner:
+        serving = runner.get_loop().create_task(Worker(targets, address, **options).serve())
+        while not serving.done():
+            # A node's `sys.exit` fails its run, but also stops the event loop, which all other runs still need.
+            with suppress(SystemExit):
+                runner.get_loop().run_until_complete(serving)
