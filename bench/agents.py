@@ -9,6 +9,7 @@ import json
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -20,7 +21,7 @@ from plait.messages import Message, ToolCall
 from plait.stores import SQLiteStore
 from plait.testing import ScriptedModel
 
-ROUNDS = 5
+ROUNDS = 8
 TURNS = 20
 LONG = 2_000
 TARGET = 3
@@ -49,14 +50,41 @@ def adding(turns: int, times: list[float] | None = None, **binding: Any) -> Agen
     return Agent(ScriptedModel(reply), [add], max_turns=None, **binding)
 
 
-def langgraph(saver: Any = None) -> Any:
+def scripted_reply(history: Sequence[object]) -> Any:
     from langchain_core.messages import AIMessage
+
+    calls = [{"id": id, "name": "add", "args": args} for id, args in calls_after(history, TURNS)]
+    return AIMessage("" if calls else "done", tool_calls=calls)
+
+
+def langgraph(saver: Any = None) -> Any:
+    """Its ready-made agent, which like Plait's calls a chat model, and records each tool call on its own."""
+    from langchain.agents import create_agent
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.outputs import ChatGeneration, ChatResult
+
+    class Scripted(BaseChatModel):
+        _llm_type = "scripted"
+
+        def bind_tools(self, *_: Any, **__: Any) -> Any:
+            return self
+
+        def _generate(self, messages: list[Any], *_: Any, **__: Any) -> ChatResult:
+            return ChatResult(generations=[ChatGeneration(message=scripted_reply(messages))])
+
+        async def _agenerate(self, messages: list[Any], *_: Any, **__: Any) -> ChatResult:
+            return self._generate(messages)
+
+    return create_agent(Scripted(), [add], checkpointer=saver)
+
+
+def bare_langgraph(saver: Any) -> Any:
+    """The least that it can do: a function in the model's place, and one record for all of a reply's calls."""
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode, tools_condition
 
     async def model(state: MessagesState) -> dict[str, Any]:
-        calls = [{"id": id, "name": "add", "args": args} for id, args in calls_after(state["messages"], TURNS)]
-        return {"messages": [AIMessage("" if calls else "done", tool_calls=calls)]}
+        return {"messages": [scripted_reply(state["messages"])]}
 
     graph: Any = StateGraph(MessagesState)
     graph.add_node("model", model).add_node("tools", ToolNode([add]))
@@ -110,12 +138,15 @@ async def stored(folder: Path) -> bool:
         SQLiteStore(folder / "ours.db") as store,
         AsyncSqliteSaver.from_conn_string(f"{folder}/peer.db") as saver,
     ):
-        agent, peer = adding(TURNS, store=store), langgraph(saver)
 
-        def theirs() -> Awaitable[object]:
+        def in_new_thread(peer: Any) -> Awaitable[object]:
             return peer.ainvoke({"messages": "go"}, {"configurable": {"thread_id": time.time_ns()}}, durability="sync")
 
-        return ahead("invoke on SQLite", *await fastest([lambda: agent.invoke("go"), theirs], time.perf_counter))
+        runs = [partial(in_new_thread, build(saver)) for build in (langgraph, bare_langgraph)]
+        ours, theirs, bare = await fastest([partial(adding(TURNS, store=store).invoke, "go"), *runs], time.perf_counter)
+    met = ahead("invoke on SQLite", ours, theirs)
+    print(f"{'  against a bare graph':<28}{ours:>7.0f}{bare:>11.0f}{bare / ours:>7.1f}")
+    return met
 
 
 def stays_flat(what: str, times: list[float]) -> bool:

@@ -32,7 +32,8 @@ def support(tmp_path, pytestconfig):
 def until_asked(process):
     said = ""
     while not said.endswith("[y/N]\n"):
-        assert (line := process.stdout.readline()), said + process.stderr.read()
+        line = process.stdout.readline()
+        assert line, said + process.stderr.read()
         said += line
     return said
 

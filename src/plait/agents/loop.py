@@ -49,6 +49,13 @@ class Turn(Generic[In, Out]):
     interrupts: tuple[Interrupt, ...] = ()
 
 
+@dataclass(frozen=True)
+class _Wish:
+    """That a turn should pause at a safe point, or else after `grace` seconds."""
+
+    grace: float | None
+
+
 class TurnLoop(Generic[In, Out]):
     """A durable inbox for one conversation of any `Runnable` that has a store. `async for turn in loop` works it off.
 
@@ -183,10 +190,11 @@ class TurnLoop(Generic[In, Out]):
                 await self._wait()
                 if task.done():
                     break
-                wish = self._stop_wish() or (await self._is_preempted(run_id) and {"grace": self._grace})
+                wish = self._stop_wish() or (await self._is_preempted(run_id) and _Wish(self._grace))
                 if wish and wish != asked:
                     with suppress(UnknownRunError):
-                        asked = wish if await self._runs.pause(run_id, after=self._safe_points, **wish) else None
+                        is_heard = await self._runs.pause(run_id, after=self._safe_points, grace=wish.grace)
+                        asked = wish if is_heard else None
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
@@ -213,9 +221,9 @@ class TurnLoop(Generic[In, Out]):
         assert isinstance(event, Result)
         return event.output
 
-    def _stop_wish(self) -> dict[str, float | None] | None:
+    def _stop_wish(self) -> _Wish | None:
         graces = [grace for when, grace in self._stops.items() if when in ("safe_point", "now")]
-        return {"grace": _least(*graces)} if graces else None
+        return _Wish(_least(*graces)) if graces else None
 
     async def _is_preempted(self, run_id: str) -> bool:
         """Whether a preempting message has come since the turn began. It does not touch a later turn."""
