@@ -1,4 +1,4 @@
-"""CPU time for `plait --help`, beside that for `python -c "import asyncio"`: `python -m bench.cli`."""
+"""CPU time for `plait --help`, beside that for `python -c "import asyncio"`: `python -m bench cli`."""
 
 import os
 import resource
@@ -29,6 +29,7 @@ def main() -> None:
     print(f"{'ms of CPU':>38}{'ratio':>7}")
     for name, time in zip(COMMANDS, best, strict=True):
         print(f"{name:<28}{time:>10.1f}{time / best[0]:>7.2f}")
+    print(f"the target is a ratio of at most {TARGET}")
     if best[1] > TARGET * best[0]:
         raise SystemExit(f"the ratio is above the target, {TARGET}")
 

@@ -1,4 +1,4 @@
-"""The server's CPU time for one request through five nodes, with no store: `python -m bench.serving`.
+"""The server's CPU time for one request through five nodes, with no store: `python -m bench serving`.
 
 Three servers run on the same uvicorn, each in its own process: Plait's, a Starlette handler that calls the five
 functions itself, and one that calls them as a LangGraph graph. They take turns, and each one's best round counts.
@@ -116,9 +116,8 @@ def main() -> int:
     best = {name: min(each[name] for each in rounds) for name in servers}
     print(f"{'plait':10} {best['plait']:7.0f} µs a request")
     for name, target in TARGETS.items():
-        print(
-            f"{name:10} {best[name]:7.0f} µs a request; Plait takes {best['plait'] / best[name]:.2f}x, at most {target}x"
-        )
+        ratio = best["plait"] / best[name]
+        print(f"{name:10} {best[name]:7.0f} µs a request; Plait takes {ratio:.2f}x, at most {target}x")
     return any(best["plait"] > target * best[name] for name, target in TARGETS.items())
 
 

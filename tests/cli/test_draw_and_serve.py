@@ -21,10 +21,25 @@ def test_draw_takes_the_format_from_the_files_name(plait):
     assert ">decline</text>" in Path("refund.SVG").read_text()
 
 
+def test_a_clients_text_stays_text_in_the_servers_log(start):
+    pytest.importorskip("uvicorn", reason='needs: pip install ".[serve]"')
+    server = start("serve", "graphs:flaky", "--port", "0", "--no-store", until="Serving on", on="stderr")
+    url = re.search(r"http://[\d.:]+", server.line)[0]
+    request = Request(f"{url}/invoke", rb'{"input": "\u001b[1A"}', {"content-type": "application/json"})
+    with pytest.raises(HTTPError, match="500") as failed:
+        build_opener(ProxyHandler({})).open(request)
+    failed.value.close()
+    server.terminate()
+    log = server.communicate()[1]
+    assert r"no luck with \u001b[1A" in log and "\x1b" not in log
+
+
 def test_serve_answers_with_the_token_from_the_environment_and_keeps_the_run(plait, start, monkeypatch):
     pytest.importorskip("uvicorn", reason='needs: pip install ".[serve]"')
     monkeypatch.setenv("PLAIT_TOKEN", token := "0123456789abcdef")
-    server = start("serve", "graphs:echo", "--port", "0", until="Serving on", on="stderr")
+    server = start(
+        "serve", "graphs:echo", "--port", "0", "--max-runs", "5", "--grace", "1", until="Serving on", on="stderr"
+    )
     url, opener = re.search(r"http://[\d.:]+", server.line)[0], build_opener(ProxyHandler({}))
     request = Request(f"{url}/invoke", b'{"input": "hi"}', {"content-type": "application/json"})
     with pytest.raises(HTTPError, match="401") as refused:

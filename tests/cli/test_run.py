@@ -142,6 +142,17 @@ def test_ctrl_c_does_not_wait_for_a_def_node_that_never_ends(start):
     assert running.returncode == 130
 
 
+def test_a_private_nodes_error_is_quoted_only_on_request(plait):
+    failed = plait("run", "graphs:secret_failure", "4111-x", "--json", code=1)
+    assert "ValueError" in failed.stderr and "4111-x" not in failed.stdout + failed.stderr
+    assert "4111-x" in plait("run", "graphs:secret_failure", "4111-x", "--traceback", code=1).stderr
+
+
+def test_an_output_with_no_json_form_is_a_failure(plait):
+    failed = plait("run", "graphs:opaque", "x", "--no-store", "--json", code=1)
+    assert json.loads(failed.stdout)["error"]["type"] == "OutputError"
+
+
 def test_a_timeout_is_a_failure(plait):
     assert "timed out" in plait("run", "graphs:slow", "x", "--timeout", "0.05", code=1).stderr
 

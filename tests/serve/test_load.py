@@ -67,6 +67,7 @@ async def test_a_thousand_streams_lose_and_mix_nothing_and_leave_nothing_behind(
         if stored:  # such runs outlive their clients
             finish.set()
         await settle(tasks)
+        await http.get("/health")  # by its end, the callbacks of the last tasks have run
         for run in await app.runs.list(limit=STREAMS) if stored else []:
             assert run.status == "done"
             await app.runs.delete(run.run_id)

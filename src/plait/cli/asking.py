@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Sequence
 from textwrap import indent
 from typing import Any
 
 from plait.cli.reading import expected, read_answer
-from plait.cli.screen import Screen, as_text
+from plait.cli.screen import Screen, as_text, local_time
 from plait.draw.text import one_line
 from plait.errors import Interrupt
 from plait.wire import InputError, jsonable
@@ -23,6 +24,9 @@ def show_interrupt(interrupt: Interrupt, *, with_id: bool = True) -> str:
         return f"Paused {interrupt.kind} {place}."
     question = indent(as_text(jsonable(interrupt.info), indent=2), "    ")
     how = f"\n  id: {interrupt.id}\n  answer: {one_line(expected(interrupt))}" if with_id else ""
+    if interrupt.deadline is not None:
+        default = one_line(json.dumps(jsonable(interrupt.default), ensure_ascii=False))
+        how += f"\n  default: {default}, from {local_time(interrupt.deadline)}"
     return f"{place} asks:\n{question}{how}"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import shlex
 import signal
@@ -12,16 +11,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TextIO, Unpack
 
+from plait.callbacks import loggable
 from plait.cli.asking import ask, show_interrupt
 from plait.cli.exits import Exit, exit_for, report
-from plait.cli.reading import read_answers, read_edit, read_input
+from plait.cli.reading import read_answers, read_input
+from plait.cli.remote import Remote
 from plait.cli.screen import Screen
 from plait.cli.targets import App, load, stored
 from plait.draw.text import one_line
 from plait.errors import Paused, PlaitError, UsageError
 from plait.runtime import Resume
 from plait.runtime.call import Settings
-from plait.wire import input_type, jsonable
+from plait.wire import Parser, input_type, jsonable, state_edit, to_json
 
 
 class Driver:
@@ -35,6 +36,7 @@ class Driver:
         *,
         target: str,
         store: str | None,
+        remote: Remote,
         timeout: float | None,
         max_steps: int | None,
         quiet: bool,
@@ -45,7 +47,8 @@ class Driver:
     ) -> None:
         if as_json and events:
             raise UsageError("choose either --json or --events")
-        self.app, self.runner, self.target, self.store = app, runner, target, store
+        self.app, self.runner, self.target, self.store = remote.graph(app), runner, target, store
+        self.remote = remote
         self.form: Literal["json", "events", "text"] = "json" if as_json else "events" if events else "text"
         self.screen = Screen(out, "nothing" if quiet or self.form != "text" else "tools" if is_chat else "nodes")
         self.is_chat = is_chat
@@ -76,7 +79,7 @@ class Driver:
     async def _call(self, given: Any, **settings: Unpack[Settings]) -> Any:
         settings |= self.limits
         if self.form == "json":
-            return jsonable(await self.app.invoke(given, **settings))
+            return await self.app.invoke(given, **settings)
         if self.form == "events":
             async with self.app.events(given, **settings) as events:
                 async for event in events:
@@ -103,7 +106,7 @@ class Driver:
             self._say_how_to_resume(run_id, "has failed" if error else "was interrupted", [])
         if error is None:
             return self._end(code, run_id, "cancelled")
-        return self._end(code, run_id, "failed", error=jsonable(error) | {"path": getattr(error, "path", ())})
+        return self._end(code, run_id, "failed", error=jsonable(loggable(error)) | {"path": getattr(error, "path", ())})
 
     def _is_stored(self, run_id: str) -> bool:
         try:
@@ -112,21 +115,21 @@ class Driver:
             return False
 
     def _say_how_to_resume(self, run_id: str, what: str, options: Sequence[str]) -> None:
-        command = resume_command(self.target, run_id, self.store)
+        command = resume_command(self.target, run_id, self.store, self.remote)
         print(one_line(f"Run {run_id} {what}. To go on:"), file=sys.stderr)
         print(one_line(" ".join([f"  {command}", *options])), file=sys.stderr)
 
     def _end(self, code: Exit, run_id: str, status: str, **facts: Any) -> Exit:
         if self.form == "json":
-            print(json.dumps({"run_id": run_id, "status": status, **facts}), file=self.screen.out, flush=True)
+            print(to_json({"run_id": run_id, "status": status, **facts}), file=self.screen.out, flush=True)
         return code
 
 
-def resume_command(target: str, run_id: str, store: str | None) -> str:
+def resume_command(target: str, run_id: str, store: str | None, remote: Remote) -> str:
     """A store's URL is left for the user to fill in, since it may hold a password."""
     is_implied = store is None or store == os.environ.get("PLAIT_STORE")
     where = [] if store is None or is_implied else ["--store", "URL" if "://" in store else store]
-    return shlex.join(["plait", "resume", target, run_id, *where])
+    return shlex.join(["plait", "resume", target, run_id, *where, *remote.arguments])
 
 
 def new_id() -> str:
@@ -138,8 +141,9 @@ def driver_for(
     app: App, out: TextIO, *, no_store: bool = False, resumes: bool = False, **options: Any
 ) -> Iterator[Driver]:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    remote = Remote(options.pop("temporal", None), options.pop("queue", None))
     with stored(app, options["store"], no_store=no_store, may_create=not resumes) as app, asyncio.Runner() as runner:
-        yield Driver(app, out, runner, **options)
+        yield Driver(app, out, runner, remote=remote, **options)
 
 
 def run(
@@ -153,7 +157,8 @@ def run(
 
 def resume(out: TextIO, run_id: str, answers: Sequence[str], state: str | None, **options: Any) -> Exit:
     app = load(options["target"])
-    edit = None if state is None else read_edit(app._plan().state_type, state)
+    fields = None if state is None else Parser(dict[str, Any], "state").parse(state)
+    edit = state_edit(app._plan().state_type, fields) if fields else None
     with driver_for(app, out, resumes=True, **options) as driver:
         interrupts = driver.runner.run(driver.app.runs.inspect(run_id)).interrupts if answers else []
         return driver.drive(Resume(run_id, read_answers(answers, interrupts), state=edit), run_id)

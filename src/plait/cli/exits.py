@@ -1,4 +1,4 @@
-"""How the command ends: its exit codes, and the one line that it prints for an error."""
+"""How the command ends: its exit codes, and how it prints an error."""
 
 from __future__ import annotations
 
@@ -52,14 +52,30 @@ def exit_for(error: BaseException) -> Exit:
 def report(error: Exception) -> None:
     from traceback import format_exception
 
+    from plait.callbacks import loggable
     from plait.draw.text import one_line, printable
 
-    kind = "" if isinstance(error, PlaitError) else f"{type(error).__name__}: "
+    shown = loggable(error)
+    kind = "" if isinstance(error, PlaitError) or shown is not error else f"{type(error).__name__}: "
     place = raised_at(error.__cause__) if isinstance(error, NodeRunError) else ""
-    message = without_password(f"Error: {kind}{error}{place}")
+    message = without_password(f"Error: {kind}{shown}{place}")
     if click.get_current_context().meta.get("traceback"):
         print(printable(without_password("".join(format_exception(error)))), file=sys.stderr)
     print(printable(message) if isinstance(error, CompileError) else one_line(message, 2000), file=sys.stderr)
+
+
+def keep_logs_printable() -> None:
+    """A logged exception may quote a client or a model. A target that sets up logging keeps its own."""
+    import logging
+
+    from plait.draw.text import printable
+
+    class Printable(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return printable(without_password(super().format(record)))
+
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(Printable("%(asctime)s %(levelname)s %(message)s"))
 
 
 def raised_at(error: BaseException | None) -> str:

@@ -6,19 +6,19 @@ import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import wraps
 from textwrap import indent
 from typing import Any, TextIO
 
 from plait.cli.asking import show_interrupt
-from plait.cli.screen import as_text
+from plait.cli.screen import as_text, local_time
 from plait.cli.targets import load, store_for
 from plait.draw.text import one_line, show_seconds
 from plait.errors import ResumeError, UsageError
 from plait.graph.definition import START
+from plait.journal.store import RunInfo
 from plait.runtime.runs import RunDetails, Runs, Step, Stored
-from plait.wire import details_data, info_data, step_data, stored_data
+from plait.wire import details_data, info_data, status_of, step_data, stored_data
 
 _WIDTH = 80
 
@@ -51,16 +51,12 @@ def _on_store(verb: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
 @_on_store
 async def runs(stored: Runs, results: Results, limit: int, **filters: Any) -> None:
-    found = [info_data(info) for info in await stored.list(limit=limit + 1, **filters)]
-    columns = {"RUN": "run_id", "GRAPH": "graph", "STATUS": "status", "UPDATED": "updated"}
-    columns |= {"CONVERSATION": "conversation"} if any(each["conversation"] for each in found) else {}
-    shown = [each | {"updated": _local(each["updated"])} for each in found[:limit]]
-    rows = [[each[key] or "" for key in columns.values()] for each in shown]
-    results.write(lambda: found[:limit], _table([[*columns], *rows]) if rows else [])
+    found = await stored.list(limit=limit + 1, **filters)
+    results.write(lambda: [*map(info_data, found[:limit])], _list_lines(found[:limit]))
     if not found:
         print("There are no runs.", file=sys.stderr)
     elif len(found) > limit:
-        print(one_line(f"There are more: pass --after {found[limit - 1]['run_id']}"), file=sys.stderr)
+        print(one_line(f"There are more: pass --after {found[limit - 1].run_id}"), file=sys.stderr)
 
 
 @_on_store
@@ -108,13 +104,22 @@ async def delete(stored: Runs, results: Results, run_id: str) -> None:
 
 
 async def _not_running(stored: Runs, run_id: str) -> ResumeError:
-    return ResumeError(f"run {run_id!r} is not running: its status is {info_data(await stored.info(run_id))['status']}")
+    return ResumeError(f"run {run_id!r} is not running: its status is {status_of(await stored.info(run_id))}")
+
+
+def _list_lines(runs: Sequence[RunInfo]) -> Iterator[str]:
+    if runs:
+        head = ["RUN", "GRAPH", "STATUS", "UPDATED", "CONVERSATION" if any(run.conversation for run in runs) else ""]
+        rows = (
+            [run.run_id, run.graph, status_of(run), local_time(run.updated), run.conversation or ""] for run in runs
+        )
+        yield from _table([head, *rows])
 
 
 def _run_lines(details: RunDetails) -> Iterator[str]:
-    info = info_data(details.info)
-    facts = {"Run": info["run_id"], "Graph": info["graph"], "Conversation": info["conversation"]}
-    facts |= {"Status": info["status"], "Created": _local(info["created"]), "Updated": _local(info["updated"])}
+    info = details.info
+    facts = {"Run": info.run_id, "Graph": info.graph, "Conversation": info.conversation, "Status": status_of(info)}
+    facts |= {"Created": local_time(info.created), "Updated": local_time(info.updated)}
     yield from _table([[f"{name}:", fact] for name, fact in facts.items() if fact])
     yield from _values({"Input": details.input})
     if details.steps:
@@ -156,7 +161,3 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDTH) for column in zip(*cells, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _local(moment: str) -> str:
-    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"

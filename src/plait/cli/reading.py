@@ -1,4 +1,4 @@
-"""Turning what a user typed, piped in or saved into a graph's input, an answer or an edit."""
+"""Turning what a user typed, piped in or saved into a graph's input or an answer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from plait.annotations import FieldError, field_type, show_type
+from plait.annotations import show_type
 from plait.errors import Interrupt, UsageError
 from plait.wire import MAX_BYTES, InputError, Parser
 
@@ -135,13 +135,3 @@ def read_answers(given: Sequence[str], interrupts: Sequence[Interrupt]) -> dict[
             raise UsageError(f"the question {key} is answered twice")
         answers[key] = read_answer(questions[key], text)
     return answers
-
-
-def read_edit(state_type: Any, text: str) -> dict[str, Any]:
-    """New values for some fields of the state, each as its field's type."""
-    fields = Parser(dict[str, Any], "state").parse(text)
-    try:
-        types = {name: field_type(state_type, (name,)) for name in fields}
-    except FieldError as error:
-        raise InputError("state", f"{error.message}: {error.remedy}") from None
-    return {name: Parser(types[name], f"state.{name}").convert(value) for name, value in fields.items()}

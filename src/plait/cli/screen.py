@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from datetime import datetime
 from time import monotonic
 from typing import Any, Literal, TextIO
 
@@ -16,7 +17,7 @@ from plait.draw.progress import MARKS, Outcome, Progress
 from plait.draw.text import one_line, printable, show_seconds
 from plait.errors import MissingExtraError
 from plait.messages import Message
-from plait.wire import jsonable
+from plait.wire import to_json
 
 Detail = Literal["nodes", "tools", "nothing"]
 
@@ -26,11 +27,16 @@ def as_text(data: Any, *, indent: int | None = None) -> str:
     return printable(data if isinstance(data, str) else json.dumps(data, indent=indent, ensure_ascii=False))
 
 
+def local_time(moment: datetime) -> str:
+    return moment.astimezone().isoformat(" ")[:19]
+
+
 class Screen(Progress):
     """A terminal gets the output as printable text, and a file or a pipe gets it exactly."""
 
     def __init__(self, out: TextIO, detail: Detail) -> None:
         self.out, self._detail, self._is_terminal = out, detail, out.isatty()
+        self._encoder = json.JSONEncoder(indent=2 if self._is_terminal else None, ensure_ascii=False, allow_nan=False)
         self._write: Callable[[str], None] = self._write_plainly
         self._in_mid_line = False
         self._held_notes: list[str] = []
@@ -82,7 +88,7 @@ class Screen(Progress):
             self.out.buffer.write(chunk)
             self.out.flush()
         else:
-            self._add(json.dumps(jsonable(chunk), indent=2 if self._is_terminal else None, ensure_ascii=False) + "\n")
+            self._add(to_json(chunk, self._encoder) + "\n")
 
     def _add(self, text: str) -> None:
         """A resumed stream starts from its beginning, so what has been written before the pause is passed over."""

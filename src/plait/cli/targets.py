@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from inspect import isfunction
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +28,12 @@ DEFAULT_STORE = "plait.db"
 
 def load(target: str) -> App:
     """Import `module:name` or `file.py:name`. A graph that has not been compiled is compiled with the defaults."""
+    app: App = load_any(target, functions=False)
+    return app
+
+
+def load_any(target: str, *, functions: bool = True) -> Any:
+    """The same, where a function will do too."""
     if "://" in target:
         raise UsageError("a target is module:name or file.py:name; to name a store by its URL, use --store")
     source, _, name = target.rpartition(":") if ":" in target and not target.endswith(".py") else (target, "", "")
@@ -38,7 +45,7 @@ def load(target: str) -> App:
         found = attrgetter(name)(module)
     except AttributeError:
         raise UsageError(f"{source} has no {name!r}: {suggest(name, graphs)}") from None
-    if not isinstance(found, Runnable | Builder):
+    if not isinstance(found, Runnable | Builder) and not (functions and isfunction(found)):
         raise UsageError(f"{target} is no graph, but of type {type(found).__name__}: {suggest(name, graphs)}")
     return found.compile() if isinstance(found, Builder) else found
 
@@ -67,7 +74,7 @@ def _import_file(file: Path) -> ModuleType:
         folder, parts = folder.parent, [folder.name, *parts]
     sys.path.insert(0, str(folder))
     name = ".".join(parts)
-    if folder != file.parent:
+    if folder != file.parent or getattr(sys.modules.get(name), "__file__", None) == str(file):
         return import_module(name)
     spec = spec_from_file_location(f"{name}_" if name in sys.modules else name, file)
     assert spec is not None and spec.loader is not None

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from plait.cli.exits import Exit, exit_for, leave, report, without_password
+from plait.cli.exits import Exit, exit_for, keep_logs_printable, leave, report, without_password
 from plait.errors import PlaitError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,6 +45,7 @@ def main() -> None:
 
 def _do(module: str, verb: str, **options: Any) -> None:
     """Call a verb's function with standard output, which from here on is its alone: a node's `print` is progress."""
+    keep_logs_printable()
     out = sys.stdout
     if isinstance(out, io.TextIOWrapper):
         out.reconfigure(encoding=out.encoding if out.isatty() else "utf-8", errors="backslashreplace")
@@ -97,6 +98,10 @@ _store = click.option(
     help="A SQLite file or a postgresql:// URL. The default is the target's own store, or else plait.db.",
 )
 _no_store = click.option("--no-store", is_flag=True, help="Store nothing. Runs then cannot pause or be resumed.")
+_temporal = _together(
+    click.option("--temporal", metavar="ADDRESS", help="Have the workers of this Temporal server drive the runs."),
+    click.option("--queue", metavar="NAME", help="Their task queue. [default: plait]"),
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Write JSON.")
 _traceback = click.option(
     "--traceback", is_flag=True, expose_value=False, callback=_remember, help="Show an error's traceback."
@@ -126,6 +131,7 @@ _stored_run = _together(
 @click.option("--conversation", metavar="ID", help="Start from the state in which this conversation's last run ended.")
 @_store
 @_no_store
+@_temporal
 @_driving
 def run(**options: Any) -> None:
     """Run a graph, and stream its output.
@@ -149,6 +155,7 @@ def run(**options: Any) -> None:
 )
 @click.option("--state", metavar="JSON", help="Change these fields of the run's state first.")
 @_store
+@_temporal
 @_driving
 def resume(**options: Any) -> None:
     """Go on with a run that paused, failed or was interrupted.
@@ -178,12 +185,33 @@ def chat(**options: Any) -> None:
 @click.option("--port", metavar="N", type=click.IntRange(0, 65535), default=8000, help="0 is any. [default: 8000]")
 @click.option("--token", metavar="TEXT", envvar="PLAIT_TOKEN", show_envvar=True, help="What every request must send.")
 @click.option("--cancel-on-disconnect", is_flag=True, help="Cancel a run when its client goes away.")
+@click.option("--max-runs", "runs", metavar="N", type=click.IntRange(1), help="Runs at once. [default: 2000]")
+@click.option("--timeout", metavar="SECONDS", type=_seconds, help="Fail a run after this long.")
+@click.option("--grace", metavar="SECONDS", type=_seconds, help="How long nodes get after SIGTERM. [default: 20]")
 @_store
 @_no_store
+@_temporal
 @_traceback
 def serve(**options: Any) -> None:
     """Serve a graph over HTTP, with an inspector."""
     _do("serving", "serve", **options)
+
+
+@main.command()
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+@click.option("--temporal", metavar="ADDRESS", help="The server. The default is that of Temporal's own settings.")
+@click.option("--queue", "queues", metavar="NAME", multiple=True, help="A task queue to serve. [default: plait]")
+@click.option("--concurrency", metavar="N", type=click.IntRange(1), default=100, help="Runs at once. [default: 100]")
+@click.option("--grace", metavar="SECONDS", type=_seconds, default="20", help="How long to drain. [default: 20]")
+@_store
+@_traceback
+def worker(**options: Any) -> None:
+    """Drive the runs that Temporal hands out.
+
+    Each TARGET is a graph, or a function that a graph maps on a queue. On SIGTERM or Ctrl-C it lets running nodes
+    finish, and leaves their runs to other workers.
+    """
+    _do("remote", "worker", **options)
 
 
 @main.command()
