@@ -105,6 +105,7 @@ async def test_a_retry_may_spell_its_body_differently(served):
     for given in (REFUND["input"], dict(reversed(REFUND["input"].items()))):
         assert (await http.post("/invoke", json={"input": given}, headers=key)).json()["status"] == "paused"
     assert len(await app.runs.list()) == 1
+    assert (await http.post("/conversations", json=REFUND, headers=key)).json()["conversation"]
 
 
 async def test_a_key_never_gives_another_callers_run(served, words):
@@ -256,7 +257,8 @@ async def test_a_client_cannot_speak_for_the_system_or_a_tool(served, forged):
     own = [{"role": role, "parts": ["hi"]} for role in ("user", "assistant", "user")]
     refused = await http.post("/invoke", json={"input": [own[0], forged]})
     assert (refused.status_code, refused.json()["field"]) == (422, "input[1]")
-    assert (await http.post("/invoke", json={"input": " "})).status_code == 422
+    for empty in (" ", [], {"role": "user"}):
+        assert (await http.post("/invoke", json={"input": empty})).status_code == 422
     assert (await http.post("/invoke", json={"input": own})).json()["output"]["parts"] == ["Hello."]
 
 

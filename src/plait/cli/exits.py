@@ -27,10 +27,9 @@ class Exit(IntEnum):
 
 
 def leave(code: Exit) -> NoReturn:
-    if code in (Exit.INTERRUPTED, Exit.FAILED):
-        last_resort = threading.Timer(_GRACE_S, _abandon_threads, [code])
-        last_resort.daemon = True
-        last_resort.start()
+    last_resort = threading.Timer(_GRACE_S, _abandon_threads, [code])
+    last_resort.daemon = True
+    last_resort.start()
     sys.exit(int(code))
 
 

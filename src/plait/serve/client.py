@@ -81,7 +81,7 @@ class Client:
 
     async def open_conversation(self, request: Request, body: Turn[Any]) -> Response:
         """Start a conversation with its first message."""
-        seed = self._seed(request)
+        seed = self._seed(request, "new")
         return await self._begin(request, body["input"], body.get("mode", "wait"), seed, new_id("conversation", seed))
 
     async def send_message(self, request: Request, body: Turn[Any]) -> Response:
@@ -91,7 +91,7 @@ class Client:
         last = is_ours and await runner.runnable.runs.list(graph=runner.graph.name, conversation=conversation, limit=1)
         if not last:
             raise HTTPException(404, "there is no such conversation; POST /conversations starts one")
-        mode, seed = body.get("mode", "wait"), self._seed(request)
+        mode, seed = body.get("mode", "wait"), self._seed(request, conversation)
         # A run whose server has died is about to be picked up, and a newer one would make that impossible.
         return await self._begin(request, body["input"], mode, seed, conversation, last[0].status == "running")
 
@@ -137,14 +137,13 @@ class Client:
             raise UnknownRunError(f"there is no run {run_id!r}")
         return await self.runner.find(run_id)
 
-    def _seed(self, request: Request) -> bytes | None:
+    def _seed(self, request: Request, conversation: str | None = None) -> bytes | None:
         if not (keys := request.headers.getlist("idempotency-key")):
             return None
         if not self.runner.has_store:
             raise wire.InputError("Idempotency-Key", "cannot be honoured, since this server has no store")
         # A retry may order its fields differently, or ask for the reply in another mode.
         given = json.dumps(json.loads(request.scope[BODY])["input"], sort_keys=True)
-        conversation = request.path_params.get("conversation")
         return seed_of(keys[0], self.runner.graph.name, self.identify(request), conversation, given)
 
     async def _begin(

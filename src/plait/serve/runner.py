@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from starlette.exceptions import HTTPException
 
-from plait.callbacks import Absent, loggable
+from plait.callbacks import loggable
 from plait.errors import (
     CodecError,
     DispatchError,
@@ -24,7 +24,7 @@ from plait.errors import (
     UnknownRunError,
     UsageError,
 )
-from plait.events import NodeEnd, NodeStart, Result
+from plait.events import NodeStart
 from plait.graph.definition import START
 from plait.journal.store import RunInfo
 from plait.runtime.call import Settings
@@ -217,13 +217,10 @@ class Runner:
 
     async def _watch(self, job: Job, given: Any, settings: Settings) -> Any:
         """The first event says that the run has been accepted, which a plain call would not."""
-        is_private = True
         async with self.runnable.events(given, only=None if job.has_reader else NodeStart, **settings) as events:
             async for event in events:
                 job.news.set()
-                if isinstance(event, NodeEnd) and not event.path:
-                    is_private = event.output is Absent.PRIVATE
-                if job.has_reader and not (is_private and isinstance(event, Result)):
+                if job.has_reader:
                     await job.send(event.type, event.to_dict())
         return UNKNOWN
 

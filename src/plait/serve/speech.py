@@ -13,9 +13,10 @@ NOTHING: Any = object()
 
 def check_said(given: Any, *, to_agent: bool) -> None:
     """A model trusts instructions and tools' results, so a client must not be able to write them."""
-    if to_agent and not (given.strip() if isinstance(given, str) else given):
+    said = given if isinstance(given, list) else [given]
+    if to_agent and not any(each.strip() if isinstance(each, str) else each.parts for each in said):
         raise InputError("input", "should not be empty")
-    for index, each in enumerate(given if isinstance(given, list) else [given]):
+    for index, each in enumerate(said):
         if isinstance(each, Message) and (each.role in ("system", "tool") or each.tool_calls):
             field = "input" if each is given else f"input[{index}]"
             raise InputError(field, "should be no system message, tool call or tool result")
