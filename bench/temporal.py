@@ -25,7 +25,7 @@ from plait.temporal import TemporalRunnable, Worker
 from tests.support.temporal import processes, servers
 
 NODES = 100
-ITEMS, ITEM_LAPS = 8, 20_000_000
+ITEMS, ITEM_LAPS = 8, 15_000_000
 RUNS = 100
 CHUNKS = 20_000
 CHAIN_TARGET, MAP_TARGET = 20, 1.6
