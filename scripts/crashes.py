@@ -9,12 +9,13 @@ import multiprocessing
 import os
 import random
 import signal
+import sqlite3
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -108,6 +109,11 @@ class Child:
         assert self.process.pid is not None
         os.kill(self.process.pid, number)
 
+    def freeze(self) -> None:
+        assert self.process.pid is not None
+        self.signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
     def rest(self) -> tuple[list[Any], Any]:
         """All the reports that have not been read, and the result, once the process has ended."""
         messages = []
@@ -129,6 +135,15 @@ class Result:
 
 def is_file(target: str) -> bool:
     return "://" not in target
+
+
+def is_locked(path: str) -> bool:
+    with closing(sqlite3.connect(path, timeout=0)) as db:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
 
 
 def require(holds: object, promise: str) -> None:
@@ -217,16 +232,16 @@ def freezes(target: str, rounds: int, rng: random.Random) -> str:
         owner = Child(target, LOOP, lambda app, name=run_id: app.invoke(0, run_id=name), endless=True)  # type: ignore[misc]
         owner.pipe.recv()
         time.sleep(rng.random() / 100)
-        owner.signal(signal.SIGSTOP)
+        owner.freeze()
         try:
-            successor = Child(target, LOOP, take_over(run_id))
-            # An owner that is frozen inside a commit holds SQLite's lock. PostgreSQL takes its locks away.
-            while is_file(target) and not successor.pipe.poll(3 * LEASE):
+            # An owner that is frozen inside a commit keeps SQLite's lock. PostgreSQL takes its locks away.
+            while is_file(target) and is_locked(target):
                 nudges += 1
                 owner.signal(signal.SIGCONT)
                 time.sleep(rng.random() / 100)
-                owner.signal(signal.SIGSTOP)
-            require(taken := successor.rest()[1], "a frozen owner is replaced")
+                owner.freeze()
+            taken = Child(target, LOOP, take_over(run_id)).rest()[1]
+            require(isinstance(taken, tuple), f"a frozen owner is replaced, but its successor gave {taken}")
             _, laps, entries, version = taken
         finally:
             owner.signal(signal.SIGCONT)
@@ -234,7 +249,7 @@ def freezes(target: str, rounds: int, rng: random.Random) -> str:
         require(sorted(entries) == all_work(laps), "each change of the state is applied once")
         later = Child(target, LOOP, take_over(run_id)).rest()[1]
         require(later[1:] == (laps, entries, version), "an owner that was replaced writes nothing")
-    return f"{rounds} frozen owners wrote nothing on waking; {nudges} had first to be let out of a commit"
+    return f"{rounds} frozen owners wrote nothing on waking; {nudges} freezes fell inside a commit and were redone"
 
 
 @contextmanager
