@@ -10,7 +10,7 @@ import pytest
 from plait import END, START, Context, Graph, Resume
 from plait.errors import CompileError, DispatchError, NodeRunError
 from plait.events import Chunk, Emitted, NodeEnd
-from plait.middleware import retry
+from plait.middleware import redact, retry
 from tests.temporal.graphs import Gate, confirm, line, listed, pause_of, shout, spell, until
 
 
@@ -144,6 +144,25 @@ async def test_a_placed_failure_is_the_nodes_own_and_middleware_retries_it(clust
     assert (caught.value.path, type(caught.value.__cause__), len(entries)) == (("flaky",), ConnectionError, 2)
     assert await app.invoke(Resume("r")) == "a"
     assert len(set(entries)) == 1 and entries[0][0] == "other"
+
+
+@pytest.mark.parametrize("how", [{"private": True}, {"middleware": [redact("secret")]}], ids=["private", "redacted"])
+async def test_events_from_placed_work_keep_its_secrets(cluster, how):
+    async def leak(text: str) -> AsyncIterator[str]:
+        yield "secret"
+
+    async def measure(text: str) -> int:
+        return len(text)
+
+    graph = line(line(leak, name="inner").compile(), measure, inner={"queue": cluster.other, **how})
+    app = await cluster.spread(graph)
+
+    async def shown(app):
+        events = await listed(app.events(""))
+        assert ("inner", "leak") in {event.path for event in events}
+        return {(event.type, event.path) for event in events if "'secret'" in repr(event)}
+
+    assert await shown(app) == await shown(graph.compile(store=cluster.store)) == set()
 
 
 async def test_a_cancel_reaches_placed_work(cluster):

@@ -2,19 +2,24 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator
 
 import pytest
 
 from plait import Context, Resume
+from plait.agents import Agent
 from plait.callbacks import Absent
 from plait.errors import DispatchError, RunCancelledError
 from plait.events import Chunk, Discarded, NodeEnd, NodeStart
 from plait.journal import records
 from plait.journal.ledger import ledger
+from plait.messages import ToolCall
+from plait.stores import PostgresStore
 from plait.temporal.driving import MAX_ATTEMPTS
+from plait.testing import ScriptedModel
 from tests.support.postgres import connect
-from tests.temporal.graphs import Gate, confirm, line, listed, pause_of, shout, until_status
+from tests.temporal.graphs import Gate, confirm, line, listed, pause_of, shout, until, until_status
 
 
 async def sign(text: str, ctx: Context) -> str:
@@ -63,6 +68,24 @@ async def test_a_stream_that_changes_workers_repeats_nothing_and_mixes_nothing(c
     assert await cluster.remote(app).invoke(Resume("r")) == "".join(second)
 
 
+async def test_an_agent_that_changes_workers_between_replies_streams_on(cluster):
+    gate = Gate()
+
+    async def look_up(topic: str) -> str:
+        """Find out."""
+        await gate.wait()
+        return "rain"
+
+    call = ToolCall(id="1", name="look_up", arguments='{"topic": "weather"}')
+    agent = Agent(ScriptedModel([["Let me ", "see. ", call], "It will rain"]), tools=[look_up], store=cluster.store)
+    await cluster.worker(agent)
+    reading = asyncio.create_task(listed(cluster.remote(agent).stream("Weather?", run_id="r")))
+    await gate.reached.wait()
+    await agent.runs.pause("r", requeue=True)
+    gate.opened.set()
+    assert "".join(chunk.text for chunk in await reading) == "Let me see. It will rain"
+
+
 async def test_events_say_what_a_lost_worker_has_left_unfinished(cluster):
     gate = Gate()
 
@@ -98,6 +121,47 @@ async def test_a_worker_whose_graph_does_not_fit_leaves_the_run_unharmed_and_say
     await cluster.worker(app)
     await until_status(app, "r", "done")
     assert await cluster.remote(app).result("r") == "A:True"
+
+
+async def test_a_node_that_outlasts_its_heartbeat_keeps_its_run(cluster, postgres_url):
+    gate = Gate()
+
+    async def block(text: str) -> str:
+        time.sleep(3)  # and with it the heartbeats
+        await gate.wait()
+        return text
+
+    with PostgresStore(postgres_url, lease=1.5) as store:
+        app = line(block).compile(store=store)
+        worker, remote = await cluster.worker(app), cluster.remote(app)
+        workflow = await cluster.workflow(remote, await remote.start("a", run_id="r"))
+
+        async def is_retried():
+            pending = (await workflow.describe()).raw_description.pending_activities
+            return any(each.attempt > 1 and each.HasField("last_heartbeat_time") for each in pending)
+
+        await until(is_retried)
+        gate.opened.set()
+        assert (await remote.result("r"), gate.entries) == ("a", 1)
+        await worker.aclose()
+
+
+async def test_through_a_pooler_and_old_messages_are_deleted(cluster, postgres_url, pgbouncer_url):
+    def messages():
+        with connect(postgres_url) as db:
+            return {run_id for (run_id,) in db.execute("SELECT run_id FROM plait_messages")}
+
+    with PostgresStore(pgbouncer_url) as store:
+        app = line(shout).compile(store=store)
+        worker = await cluster.worker(app)
+        for run_id in ("old", "deleted", "recent"):
+            assert await listed(cluster.remote(app).stream("a", run_id=run_id)) == ["A"]
+        await worker.aclose()
+        await app.runs.delete("deleted")
+    with connect(postgres_url) as db:
+        db.execute("UPDATE plait_runs SET updated = updated - 3600 WHERE run_id = 'old'")
+    await cluster.worker(app.bind(store=cluster.store))
+    assert await until(lambda: asyncio.to_thread(lambda: "old" not in messages())) and messages() == {"recent"}
 
 
 async def test_a_terminated_workflow_leaves_its_run_to_be_resumed(cluster):

@@ -28,8 +28,8 @@ logger = logging.getLogger("plait")
 PLACED = "plait:placed"
 """The graph name under which placed work is stored."""
 
-Message = tuple[Literal["chunks", "events", "end"], bytes]
-"""The end has the error, if there is one."""
+Message = tuple[Literal["chunks", "part", "events", "end"], bytes]
+"""A part says that a lap's live chunks are on record. The end has the error, if there is one."""
 
 _KEPT_S = 600
 _BACKLOG = 1 << 20  # bytes that may wait to be written before the run is held back

@@ -28,16 +28,17 @@ from plait.errors import (
     StoreError,
     UnknownRunError,
 )
+from plait.events import Event
 from plait.journal import records
 from plait.journal.codec import Classes, Values
 from plait.journal.ledger import ledger
 from plait.journal.records import Failure, Stopped
-from plait.runtime.nesting import streamed
+from plait.runtime.nesting import Outlet, streamed
 from plait.runtime.resume import Resume
 from plait.runtime.runnable import Runnable
 from plait.runtime.runs import Runs
 from plait.runtime.sinks import Sink
-from plait.streams.feed import Flow
+from plait.streams.feed import Feed, Flow
 from plait.streams.tasks import stop
 from plait.temporal.calls import HostedCall, PlacedCall
 from plait.temporal.catalog import Catalog
@@ -217,29 +218,41 @@ class Look:
 
 async def _relay(call: HostedCall, sender: Sender) -> None:
     """Make the call, and send the chunks and events that its order asks for."""
-
-    async def send_events(sink: Sink) -> None:
-        async def read(outlet: Any) -> None:
-            outlet(flow)
-
-        async for batch in streamed(read, batched=True):
-            await sender.send(("events", pack_events(batch, call.classes)))
-
-    events = None
-    if call.order.events:
-        call.sink = Sink(tuple(EVENTS[name] for name in call.order.events if name in EVENTS))
-        flow = Flow(call.sink.feed)
-        events = asyncio.create_task(send_events(call.sink))
+    work = partial(_send_chunks, call, sender) if call.order.chunks else call.run
+    if not call.order.events:
+        await work()
+        return
+    sink = call.sink = Sink(tuple(EVENTS[name] for name in call.order.events if name in EVENTS))
+    sending = asyncio.create_task(_send_events(Flow(sink.feed), call, sender))
     try:
-        if not call.order.chunks:
-            await call.run()
-            return
-        async for batch in streamed(call.run, batched=True):
-            try:
-                await sender.send(("chunks", pack(batch, call.classes)))
-            except CodecError:
-                sender.is_broken = True  # the run itself fails of it, when it records its output
+        await work()
     finally:
-        if events is not None and call.sink is not None:
-            call.sink.feed.end()
-            await events
+        sink.feed.end()
+        await sending
+
+
+async def _send_events(events: Flow[Event], call: HostedCall, sender: Sender) -> None:
+    async def show(outlet: Outlet) -> None:
+        outlet(events)
+
+    async for batch in streamed(show, batched=True):
+        await sender.send(("events", pack_events(batch, call.classes)))
+
+
+async def _send_chunks(call: HostedCall, sender: Sender) -> None:
+    has_parts = call.order.site is None and any(node.spec.live for node in call.plan.nodes)
+
+    def mark(outlet: Outlet, flow: Flow[Any]) -> None:
+        """A part is followed by its own feed, which by then says how it has ended."""
+        outlet(flow)
+        outlet(Flow.of([flow.feed]))
+
+    async for batch in streamed(lambda out: call.run(partial(mark, out) if has_parts else out), batched=True):
+        if isinstance(batch[0], Feed):
+            if batch[0].error is None:
+                await sender.send(("part", b""))
+            continue
+        try:
+            await sender.send(("chunks", pack(batch, call.classes)))
+        except CodecError:
+            sender.is_broken = True  # the run itself fails of it, when it records its output

@@ -120,6 +120,8 @@ class Follower:
                     self.has_ended, self.error = True, unpack_error(data) if data else None
                 elif kind == "chunks" and self.chunks:
                     await self.chunks.take(unpack(data, self.classes))
+                elif kind == "part" and self.chunks:
+                    self.chunks.end_part()
                 elif kind == "events" and self.events:
                     await self.events.take(unpack_events(data, self.classes))
         return bool(batches)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from plait.callbacks import Absent, NodeRun
@@ -15,43 +14,77 @@ from plait.streams.feed import Feed
 
 
 class Chunks:
-    """Each attempt streams the output from its start, so what has already been passed on is skipped."""
+    """Each attempt streams the output from its start, so what has already been passed on is skipped.
+
+    A graph with a live node streams a part in each lap. A part that is whole is on record, and comes again only as the
+    run's output.
+    """
 
     def __init__(self, of: object) -> None:
         self.feed: Feed[Any] = Feed(of)
         self._sent: list[Any] = []
+        """The chunks of the latest part."""
         self._seen: int | None = 0
-        """How far this attempt has come. None once it has said something else than an earlier one."""
+        """How far this attempt has come in it. None once it has said something else than an earlier one."""
+        self._is_whole = False
+        self._echo: list[Any] | None = None
+        """What a new attempt has said, for as long as that may be the whole part again."""
 
     def restart(self) -> None:
-        self._seen = 0
+        self._seen, self._echo = 0, [] if self._is_whole else None
 
     async def take(self, chunks: list[Any]) -> None:
         for chunk in chunks:
-            if self._seen is None:
-                return
-            if self._seen == len(self._sent):
-                self._sent.append(chunk)
-                await self.feed.send(chunk)
-            elif chunk != self._sent[self._seen]:
-                self._seen = None
-                return
-            self._seen += 1
+            if (echo := self._echo) is None:
+                await self._pass_on(chunk)
+                continue
+            echo.append(chunk)
+            if [chunk] != self._sent[len(echo) - 1 : len(echo)] and not self._is_all(echo):
+                await self._release()
+
+    def end_part(self) -> None:
+        if self._echo is None:
+            self._is_whole = self._seen == len(self._sent)
+            self._seen = self._seen if self._is_whole else None
 
     async def finish(self, stored: list[Any], *, has_ended: bool) -> bool:
         """Make up for what is missing from the stored output. False if what was sent is not the start of that."""
         if not has_ended or self._seen != len(self._sent):
             self.restart()
             await self.take(stored)
-        if self._seen == len(self._sent):
+        if self._echo is not None:
+            if not self._is_all(self._echo):
+                await self._release()
             return True
-        with suppress(ConcatError):  # the same output may have been cut differently
-            sent, whole = concat(self._sent, self.feed.of), concat(stored, self.feed.of)
-            if isinstance(whole, str | bytes) and len(whole) > len(sent) and whole[: len(sent)] == sent:
-                await self.feed.send(whole[len(sent) :])
-                return True
-            return bool(sent == whole)
+        if self._seen == len(self._sent) or self._is_all(stored):  # the same output may have been cut differently
+            return True
+        sent, whole = self._joined(self._sent), self._joined(stored)
+        if isinstance(whole, str | bytes) and whole[: len(sent)] == sent:
+            await self.feed.send(whole[len(sent) :])
+            return True
         return False
+
+    async def _pass_on(self, chunk: Any) -> None:
+        if self._is_whole:
+            self._sent, self._seen, self._is_whole = [], 0, False
+        if self._seen == len(self._sent):
+            self._sent.append(chunk)
+            await self.feed.send(chunk)
+        if self._seen is not None:
+            self._seen = self._seen + 1 if chunk is self._sent[self._seen] or chunk == self._sent[self._seen] else None
+
+    async def _release(self) -> None:
+        chunks, self._echo = self._echo or [], None
+        await self.take(chunks)
+
+    def _is_all(self, chunks: list[Any]) -> bool:
+        return bool(self._joined(chunks) == self._joined(self._sent))
+
+    def _joined(self, chunks: list[Any]) -> Any:
+        try:
+            return concat(chunks, self.feed.of)
+        except ConcatError:
+            return chunks
 
 
 class Events:
