@@ -174,6 +174,11 @@ async def test_under_a_prefix_the_operator_signs_in_and_approves_an_agents_call(
     assert "403" in page.faults.pop()
     await button(page, "Sign in").click()
     await page.get_by_role("textbox", name="input").fill("Refund me")
-    await button(page, "Start").click()
-    await button(page, "Yes").click()
+    await page.keyboard.press("Control+Enter")
+    await button(page, "Yes").wait_for()
+    for _ in range(20):
+        await page.keyboard.press("Tab")
+        if await page.locator("button:focus", has_text="Yes").count():
+            break
+    await page.keyboard.press("Enter")
     await expect(page.locator("#summary")).to_contain_text("refunded 5")
