@@ -160,6 +160,8 @@ async def test_a_failed_run_is_resumed_where_it_failed(cluster):
         async for chunk in app.stream("a", run_id="r"):
             chunks.append(chunk)
     assert chunks == ["a"]
+    with pytest.raises(NodeRunError, match="later"):
+        await app.result("r")
     assert await app.invoke(Resume("r")) == "a"
     assert await listed(app.stream(Resume("r"))) == ["a"]
     assert entries == ["first", "flaky", "flaky"]

@@ -6,7 +6,6 @@ Polling needs no session, so it works through a transaction pooler, and on SQLit
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -23,8 +22,6 @@ from plait.streams.tasks import wait_out
 K = TypeVar("K")
 T = TypeVar("T")
 
-logger = logging.getLogger("plait")
-
 PLACED = "plait:placed"
 """The graph name under which placed work is stored."""
 
@@ -32,7 +29,6 @@ Message = tuple[Literal["chunks", "part", "events", "end"], bytes]
 """A part says that a lap's live chunks are on record. The end has the error, if there is one."""
 
 _KEPT_S = 600
-_BACKLOG = 1 << 20  # bytes that may wait to be written before the run is held back
 _PAGE = 16  # batches that one reader gets at a time
 _KEY = 32  # characters of a placed id that come before the colon and the id of its run
 _SCHEMA = """
@@ -172,39 +168,3 @@ class _Shared(Generic[K, T]):
         found = await self._query([*keys])
         self._cost = monotonic() - began
         return found
-
-
-class Sender:
-    """One attempt's messages. Those that come while a batch is being written go out together in the next."""
-
-    def __init__(self, channel: Channel, run_id: str, start: Place) -> None:
-        self._channel, self._run_id, self._place = channel, run_id, start
-        self._waiting: list[Message] = []
-        self._size = 0
-        self._task: asyncio.Task[None] | None = None
-        self.is_broken = False
-        """Whether a message was lost. None follows it, so the caller turns to the stored output."""
-
-    async def send(self, message: Message) -> None:
-        if self.is_broken:
-            return
-        self._waiting.append(message)
-        self._size += len(message[1])
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._write())
-        if self._size > _BACKLOG:
-            await self.flush()
-
-    async def flush(self) -> None:
-        await wait_out([self._task] if self._task else [])
-
-    async def _write(self) -> None:
-        while self._waiting:
-            batch, self._waiting, self._size = Batch(self._place, self._waiting), [], 0
-            try:
-                await self._channel.write(self._run_id, batch)
-            except StoreError as error:
-                logger.warning("the stream of run %r is cut off: %s", self._run_id, error)
-                self.is_broken = True
-                return
-            self._place = self._place._replace(number=self._place.number + 1)

@@ -9,7 +9,7 @@ from time import time
 from typing import Any
 
 from plait import errors
-from plait.errors import DispatchError, Paused, PlaitError, RunCancelledError, RunTimeoutError, UsageError
+from plait.errors import DispatchError, Paused, PlaitError, RunBusyError, RunCancelledError, RunTimeoutError, UsageError
 from plait.events import Discarded, Event, NodeEnd, NodeError, Pause, Result
 from plait.graph.plan import Plan
 from plait.journal.codec import Classes
@@ -142,7 +142,7 @@ class Dispatch(Call):
         """Wait for a run that another call has started."""
         await self.open()
         stood = await standing(self.book, self.given.run_id)
-        await self._take_up(stood.order or Order(queue=self.fleet.queue))
+        await self._take_up((stood.order or Order(queue=self.fleet.queue)).unwatched())
         return await self.follow()
 
     async def follow(self) -> Any:
@@ -185,7 +185,7 @@ class Dispatch(Call):
         with suppress(PlaitError, TimeoutError):
             async with asyncio.timeout(self.job.lease + 2):  # by then a dead owner has lost the run
                 while (await runs.info(self.job.run_id)).status in ("queued", "running"):
-                    with suppress(errors.RunBusyError):
+                    with suppress(RunBusyError):
                         await runs.cancel(self.job.run_id)
                     await asyncio.sleep(0.1)
 

@@ -18,7 +18,6 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from plait.errors import (
-    CodecError,
     DispatchError,
     LeaseLostError,
     Paused,
@@ -28,24 +27,21 @@ from plait.errors import (
     StoreError,
     UnknownRunError,
 )
-from plait.events import Event
 from plait.journal import records
 from plait.journal.codec import Classes, Values
 from plait.journal.ledger import ledger
 from plait.journal.records import Failure, Stopped
-from plait.runtime.nesting import Outlet, streamed
 from plait.runtime.resume import Resume
 from plait.runtime.runnable import Runnable
 from plait.runtime.runs import Runs
-from plait.runtime.sinks import Sink
-from plait.streams.feed import Feed, Flow
 from plait.streams.tasks import stop
 from plait.temporal.calls import HostedCall, PlacedCall
 from plait.temporal.catalog import Catalog
-from plait.temporal.channel import Place, Sender
+from plait.temporal.channel import Place
 from plait.temporal.following import Fleet
-from plait.temporal.packing import EVENTS, pack, pack_error, pack_events
+from plait.temporal.packing import pack_error
 from plait.temporal.placing import Placer
+from plait.temporal.sending import Sender, run_sending
 from plait.temporal.standing import Order, Standing, standing
 from plait.temporal.workflow import REFUSED, Job
 
@@ -73,6 +69,8 @@ def refusal(job: Job, error: Exception) -> ApplicationError:
 
 
 class Look:
+    """One attempt at the activity."""
+
     call: HostedCall | None = None
 
     def __init__(self, job: Job, app: Runnable[Any, Any], fleet: Fleet, catalog: Catalog, grace: float) -> None:
@@ -174,8 +172,7 @@ class Look:
 
     async def _drive(self, stood: Standing) -> None:
         order = stood.order or Order()
-        if not stood.is_awaited:
-            order.is_new, order.chunks, order.events = False, False, []
+        order = order if stood.is_awaited else order.unwatched()
         # Any resume passes a gate, so this one must not find the run at a gate that another attempt has since reached.
         resume = Resume(self.job.run_id, version=stood.info.version)
         site, app = order.site, self.app
@@ -185,7 +182,7 @@ class Look:
         self.call, call.host = call, self.placer
         sender = self._sender(order, stood)
         try:
-            await _relay(call, sender)
+            await run_sending(call, sender)
         except Paused as pause:
             if pause.interrupts and order.streams:  # with none, it has been requeued, and its caller goes on waiting
                 await sender.send(("end", b""))
@@ -214,45 +211,3 @@ class Look:
 
     def _sender(self, order: Order, stood: Standing) -> Sender:
         return Sender(self.fleet.channel, self.job.run_id, Place(order.ticket, stood.info.version))
-
-
-async def _relay(call: HostedCall, sender: Sender) -> None:
-    """Make the call, and send the chunks and events that its order asks for."""
-    work = partial(_send_chunks, call, sender) if call.order.chunks else call.run
-    if not call.order.events:
-        await work()
-        return
-    sink = call.sink = Sink(tuple(EVENTS[name] for name in call.order.events if name in EVENTS))
-    sending = asyncio.create_task(_send_events(Flow(sink.feed), call, sender))
-    try:
-        await work()
-    finally:
-        sink.feed.end()
-        await sending
-
-
-async def _send_events(events: Flow[Event], call: HostedCall, sender: Sender) -> None:
-    async def show(outlet: Outlet) -> None:
-        outlet(events)
-
-    async for batch in streamed(show, batched=True):
-        await sender.send(("events", pack_events(batch, call.classes)))
-
-
-async def _send_chunks(call: HostedCall, sender: Sender) -> None:
-    has_parts = call.order.site is None and any(node.spec.live for node in call.plan.nodes)
-
-    def mark(outlet: Outlet, flow: Flow[Any]) -> None:
-        """A part is followed by its own feed, which by then says how it has ended."""
-        outlet(flow)
-        outlet(Flow.of([flow.feed]))
-
-    async for batch in streamed(lambda out: call.run(partial(mark, out) if has_parts else out), batched=True):
-        if isinstance(batch[0], Feed):
-            if batch[0].error is None:
-                await sender.send(("part", b""))
-            continue
-        try:
-            await sender.send(("chunks", pack(batch, call.classes)))
-        except CodecError:
-            sender.is_broken = True  # the run itself fails of it, when it records its output

@@ -66,6 +66,10 @@ class Order(msgspec.Struct, omit_defaults=True):
         is_plain = other.queue == self.queue and not other.max_steps and not other.options
         return is_plain and self.chunks >= other.chunks and set(self.events) >= set(other.events)
 
+    def unwatched(self) -> Order:
+        """The same, for when its caller has had its answer."""
+        return msgspec.structs.replace(self, is_new=False, chunks=False, events=[])
+
     async def job(self, graph: str, run_id: str, channel: Channel) -> Job:
         store, is_placed = await channel.identity(), self.site is not None
         return Job(graph, run_id, self.nonce, store, channel.store.lease, self.queue, is_placed)
