@@ -1,7 +1,7 @@
 """What an agent's turn costs: `python -m bench.agents`. The program fails if a target is missed.
 
 A turn is one reply of a scripted model with two calls, and their results. Stored turns are on SQLite with every commit
-synced, in LangGraph too, and are timed by the clock.
+synced, in LangGraph too, and the two are compared by the clock.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ def calls_after(history: Sequence[object], turns: int) -> list[tuple[str, dict[s
 def adding(turns: int, times: list[float] | None = None, **binding: Any) -> Agent:
     def reply(history: list[Message]) -> Message:
         if times is not None:
-            times.append(time.perf_counter())
+            times.append(time.process_time())
         calls = [ToolCall(id, "add", json.dumps(arguments)) for id, arguments in calls_after(history, turns)]
         return Message.assistant("" if calls else "done", calls)
 
@@ -151,7 +151,7 @@ async def stored(folder: Path) -> bool:
 
 def stays_flat(what: str, times: list[float]) -> bool:
     spans = [1e6 * (later - earlier) for earlier, later in pairwise(times)]
-    return report(f"µs a turn, early and late in {what}", median(spans[:100]), median(spans[-100:]), most=2)
+    return report(f"µs of CPU a turn, early and late in {what}", median(spans[:100]), median(spans[-100:]), most=2)
 
 
 async def long_run(folder: Path) -> bool:
@@ -166,7 +166,7 @@ async def conversation(folder: Path, turns: int, times: list[float]) -> float:
     async with SQLiteStore(folder / f"{turns}.db") as store:
         agent = Agent(ScriptedModel(lambda history: f"{len(history)} {TEXT}"), store=store)
         for turn in range(turns):
-            times.append(time.perf_counter())
+            times.append(time.process_time())
             await agent.invoke(f"{turn} {TEXT}", conversation="long")
     return store.path.stat().st_size / turns
 

@@ -122,7 +122,7 @@ class Recipe:
             (messages,) = await ctx.map(self.before, [messages.copy()])
         messages = steps.sendable(messages, "what before returned" if self.before else "the agent's input", ctx)
         text = self.instructions(ctx) if callable(self.instructions) else self.instructions
-        instructions = await text if isawaitable(text) else text
+        instructions = await text if not isinstance(text, str) and isawaitable(text) else text
         if not isinstance(instructions, str):
             raise refusal(f"instructions must return text, not {type(instructions).__name__}", ctx)
         ctx.state(lambda state: state.restart(messages, instructions, self.limits))

@@ -52,12 +52,14 @@ class AgentState(Meter):
 
     def restart(self, messages: list[Message], instructions: str, limits: Mapping[str, int | None]) -> None:
         """Begin a run: close what the last one left open, add the input, and count from nothing."""
-        self.messages += self._finished()
+        if self.unfinished:
+            self.messages += self._finished()
         self.first = len(self.messages)
         self.messages += messages
         self.unfinished, self.instructions, self.usage = [], instructions, Usage()
         self.turns = self.tool_calls = self.corrections = 0
-        vars(self).update(limits)
+        for limit, value in limits.items():
+            setattr(self, limit, value)
 
     def has_too_many_calls(self) -> bool:
         return self.max_tool_calls is not None and self.tool_calls > self.max_tool_calls

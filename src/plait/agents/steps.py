@@ -1,7 +1,7 @@
 """The two halves of a turn: the model's reply, and the results of its calls."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -176,14 +176,16 @@ class Tools(ToolsNode):
         results = (Message.tool("", "", name=spec.name) for spec in self.static_specs or ())
         return self.static_specs is None or any(map(self.returns_directly, results))
 
+    def answering(self, ctx: Context[Any]) -> Callable[[ToolCall, Context[Any]], Awaitable[Message]]:
+        return self.answer if self.are_chosen or ctx.is_stored else super().answer
+
     async def answer(self, call: ToolCall, ctx: Context[AgentState]) -> Message:
         if self.are_chosen and call.name not in (offered := ctx.state(lambda state: state.offered or ())):
             text = f"There is no tool {call.name!r:.80}: {suggest(call.name[:80], offered)}"
             result = Message.tool(call.id, text, is_error=True, name=call.name)
         else:
             result = await super().answer(call, ctx)
-        if ctx.is_stored:  # or else nothing outlives the run
-            ctx.state(lambda state: state.unfinished.append(result))
+        ctx.state(lambda state: state.unfinished.append(result))
         return result
 
 

@@ -1,6 +1,6 @@
 """`ToolsNode`, which runs the calls in a model's reply."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from plait.errors import CodecError, StoreError, UsageError, suggest
@@ -68,9 +68,14 @@ class ToolsNode(Component[Message, list[Message]]):
             return [refusal(call, "The reply was cut off, so this call was not run.") for call in calls]
         if not self._is_complete:
             await self.specs()
+        answer = self.answering(ctx)
         if self._in_order:
-            return [(await ctx.map(self.answer, [call]))[0] for call in calls]
-        return await ctx.map(self.answer, calls, limit=self._limit)
+            return [(await ctx.map(answer, [call]))[0] for call in calls]
+        return await ctx.map(answer, calls, limit=self._limit)
+
+    def answering(self, ctx: Context) -> Callable[[ToolCall, Context], Awaitable[Message]]:
+        """What each call of this run goes through. A subclass whose `answer` is not always needed may leave it out."""
+        return self.answer
 
     async def answer(self, call: ToolCall, ctx: Context) -> Message:
         """The result of one call. A subclass may refuse a call here, or take note of its result."""
