@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections import deque
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
-from enum import Enum
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from plait.callbacks import Absent
 from plait.errors import Interrupt, Path
+from plait.jsonify import jsonable
 
 __all__ = [
     "Answered",
@@ -26,8 +22,6 @@ __all__ = [
     "Result",
     "jsonable",
 ]
-
-_OPENED_DEPTH = 16
 
 
 @dataclass(slots=True)
@@ -122,68 +116,3 @@ class Result(Event):
 
     type = "result"
     output: Any
-
-
-def jsonable(value: Any) -> Any:
-    """Any value as data for JSON. Bytes become base64, and what has no such form becomes its type's name."""
-    match value:
-        case Absent():
-            return {"absent": value.value}
-        case str() | int() | None if not isinstance(value, Enum):
-            return value
-        case Interrupt():
-            return {name: jsonable(field) for name, field in value._asdict().items()}
-        case (Interrupt(), *_):
-            return list(map(jsonable, value))
-    return _converted(value, {}, _OPENED_DEPTH)
-
-
-def _converted(value: Any, opened: dict[int, Any], depth: int) -> Any:
-    """What cannot be converted whole is opened, once, so that only the part at fault is lost."""
-    from msgspec import to_builtins
-
-    if id(value) in opened:
-        return _type_name(value)
-    with suppress(Exception):  # such as a cycle, a tuple as a key, or a serializer that raises
-        return json.loads(json.dumps(to_builtins(value, str_keys=True, enc_hook=_simpler)), parse_constant=str)
-    if depth:
-        opened[id(value)] = value
-        if isinstance(value, list | tuple | set | frozenset | deque):
-            return [_converted(each, opened, depth - 1) for each in value]
-        if (parts := _parts(value)) is not None:
-            keys = [_converted(key, opened, 0) for key in parts]
-            return {
-                key if isinstance(key, str) else json.dumps(key): _converted(each, opened, depth - 1)
-                for key, each in zip(keys, parts.values(), strict=True)
-            }
-    return _type_name(value)
-
-
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    if is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in fields(value)}
-    return value if isinstance(value, Mapping) else None
-
-
-def _simpler(value: Any) -> Any:
-    """An iterator is only named, since to read it would take its items from the run."""
-    match value:
-        case BaseException():
-            return {"type": type(value).__name__, "message": str(value)}
-        case str():
-            return str.__str__(value)
-        case Mapping():
-            return dict(value)
-        case deque():
-            return list(value)
-    if hasattr(type(value), "model_dump"):
-        return value.model_dump(by_alias=True)
-    if isinstance(value, Iterable):
-        return _type_name(value)
-    from pydantic_core import to_jsonable_python
-
-    return to_jsonable_python(value, fallback=_type_name)
-
-
-def _type_name(value: object) -> str:
-    return f"<{type(value).__name__}>"

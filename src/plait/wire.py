@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails, from_json
 from plait.annotations import FieldError, field_type
 from plait.callbacks import Absent
 from plait.errors import ConcatError, PlaitError, UsageError
-from plait.events import _simpler, _type_name, jsonable
+from plait.jsonify import in_full, jsonable
 from plait.streams import concat
 
 if TYPE_CHECKING:
@@ -178,20 +178,13 @@ def to_json(value: Any, encoder: json.JSONEncoder = _COMPACT) -> str:
     Where `jsonable` would put a type's name in place of a value, this raises `OutputError`.
     """
     try:
-        data = value if type(value) is str else to_builtins(value, str_keys=True, enc_hook=_whole)
+        data = value if type(value) is str else to_builtins(value, str_keys=True, enc_hook=in_full)
     except Exception as error:  # such as a cycle, a tuple as a key, or a serializer that raises
         raise OutputError(f"the output cannot be written as JSON: {error}") from error
     try:
         return encoder.encode(data)
     except ValueError:  # NaN and the infinities, which become text
         return encoder.encode(jsonable(data))
-
-
-def _whole(value: Any) -> Any:
-    simpler = _simpler(value)
-    if type(simpler) is str and simpler == _type_name(value):
-        raise TypeError(f"it holds a value of type {type(value).__name__}; give plain data, a dataclass or a model")
-    return simpler
 
 
 def input_type(runnable: Runnable[Any, Any]) -> Any:
