@@ -116,6 +116,16 @@ def with_edge(**how):
     return graph
 
 
+def into_relay(**how):
+    graph = Graph()
+    graph.add_node("fetch", fetch_stream, private=True)
+    graph.add_node("size", size_of_stream)
+    graph.add_edge(START, "fetch")
+    graph.add_edge("fetch", "size", **how)
+    graph.add_edge("size", END)
+    return graph
+
+
 def guard(next):
     return lambda value, ctx: refuse(value)
 
@@ -150,6 +160,10 @@ GRAPHS = {
     "a branch's choice": lambda: branching(lambda text: text),
     "a branch's error": lambda: branching(lambda text: int(text)),
     "an edge's error": lambda: with_edge(via=lambda text: str(int(text))),
+    "an error of an edge into a stream": lambda: into_relay(via=lambda text: str(int(text))),
+    "a merge's error": lambda: Chain().then(fetch, private=True).then(size, merge=lambda texts: str(int(texts[0]))),
+    "a field that it names": lambda: Chain().then(fetch, private=True).then(lambda text: {text: 1}, update=True),
+    "a branch in a nested graph": lambda: Chain().then(fetch, private=True).then(Chain().branch(str, {"a": size})),
     "a guard's error": lambda: Chain().then(fetch).then(size, private=True, middleware=[guard]).then(str),
     "retried": lambda: Chain().then(refuse, private=True, middleware=[rescue, retry(delay=0)]),
     "rejected": lambda: Chain().then(fetch, private=True, middleware=[retry(delay=0, reject=bool)]),
@@ -197,3 +211,18 @@ async def test_the_caller_and_other_nodes_lose_nothing():
     assert log.at("size_2") == [("start", Absent.PRIVATE), ("end", 7)]
     assert log.at("fail") == [("start", 7), ("error", error)]
     assert log.at()[-1][1].__cause__ is error
+
+
+@pytest.mark.parametrize(
+    ("finish", "text"),
+    [
+        (lambda chain: chain.branch(lambda number: f"way {number}", {"other": str}), "chose 'way 7'"),
+        (lambda chain: chain.branch(lambda number: number / 0, {"other": str}), "division by zero"),
+        (lambda chain: chain.then(lambda number: number).then(size), "expected str, and got int"),
+    ],
+)
+async def test_a_graphs_error_about_values_that_are_not_private_is_shown(finish, text):
+    chain = Chain().then(fetch, private=True).then(size).then(abs)
+    with pytest.raises(PlaitError) as raised:
+        await finish(chain).compile().invoke("")
+    assert text in str(loggable(raised.value))

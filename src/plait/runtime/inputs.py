@@ -104,7 +104,9 @@ def verify(visit: Visit, expects: Expectation, value: Any, what: object, *, chun
     """Return the value, if it fits."""
     check = expects.chunk if chunk else expects.value
     if check is not None and (actual := check(value)) is not None:
-        raise visit.scope.error(MappingError, f"{what} expected {show_type(expects.type)}, and got {actual}")
+        raise visit.scope.value_error(
+            MappingError, visit.node, f"{what} expected {show_type(expects.type)}, and got {actual}"
+        )
     return value
 
 
@@ -137,7 +139,9 @@ class _Owners:
         return "static=" if link == _STATIC else show_name(self.visit.scope.plan.edges[link].source)
 
     def _error(self, message: str) -> MergeError:
-        return self.visit.scope.error(MergeError, f"at {show_name(self.visit.node.name)}, {message}")
+        return self.visit.scope.value_error(
+            MergeError, self.visit.node, f"at {show_name(self.visit.node.name)}, {message}"
+        )
 
 
 class _Parts:
@@ -195,7 +199,7 @@ class _Parts:
                 if "ctx" in (node.parameters or ()):
                     remedy = "annotate ctx as Context"
                 message = f"nothing arrived for the parameter {name!r} of {node.name!r}; {remedy}"
-                raise self.visit.scope.error(MappingError, message)
+                raise self.visit.scope.value_error(MappingError, self.visit.node, message)
             if parameter.streams and name in fields and not hasattr(fields[name], "__aiter__"):
                 fields[name] = self.visit.read(fields[name])
         return self.wholes[0][1] if node.spec.update and len(self.wholes) == 1 and not self.fields else fields
@@ -208,10 +212,10 @@ def _is_stream_parameter(visit: Visit, path: FieldPath) -> bool:
 
 def _blame(visit: Visit, kind: type[GraphRunError], what: object, error: Exception) -> NoReturn:
     if isinstance(error, FieldError):
-        raise visit.scope.error(kind, f"in {what}, {error.message}: {error.remedy}") from None
+        raise visit.scope.value_error(kind, visit.node, f"in {what}, {error.message}: {error.remedy}") from None
     if visit.scope.run.owns(error) or visit.closed:
         raise error
-    raise visit.scope.error(kind, f"{what} raised {type(error).__name__}: {error}") from error
+    raise visit.scope.value_error(kind, visit.node, f"{what} raised {type(error).__name__}: {error}") from error
 
 
 async def _convert(visit: Visit, wire: Wire, source: Any) -> Any:

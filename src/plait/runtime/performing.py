@@ -58,7 +58,7 @@ async def perform(frame: Frame, visit: Visit) -> None:
     elif node.branches:
         await choose(frame, visit, output)
     else:
-        if recorder:
+        if recorder and not recorder.is_in_item:
             await recorder.journal.flush()
         frame.settle(visit, output, ())
 
@@ -177,4 +177,4 @@ def with_changes(visit: Visit, value: Any, changes: Any) -> Any:
             return updated(value, changes or {})
         except FieldError as error:
             fault = f"and {error.message}: {error.remedy}"
-    raise visit.scope.error(MappingError, f"{visit.node.name!r} has update=True, {fault}")
+    raise visit.scope.value_error(MappingError, visit.node, f"{visit.node.name!r} has update=True, {fault}")

@@ -47,14 +47,18 @@ def targets(scope: Scope, node: PlanNode, branch: Branch, choice: Any) -> list[i
             return [target for each in choice for target in targets(scope, node, branch, each)]
     what = repr(choice)[:80] if isinstance(choice, Hashable) else f"a {type(choice).__name__}"
     known = ", ".join(show_name(key) for key in branch.targets)
-    raise scope.error(BranchError, f"the branch of {show_name(node.name)} chose {what}, which is not among {known}")
+    raise scope.value_error(
+        BranchError, node, f"the branch of {show_name(node.name)} chose {what}, which is not among {known}"
+    )
 
 
 def failure(scope: Scope, node: PlanNode, error: BaseException) -> BaseException:
     """The error that ends the run when a condition raises."""
     if scope.run.owns(error) or not isinstance(error, Exception):
         return error
-    blamed = scope.error(BranchError, f"the branch of {show_name(node.name)} raised {type(error).__name__}: {error}")
+    blamed = scope.value_error(
+        BranchError, node, f"the branch of {show_name(node.name)} raised {type(error).__name__}: {error}"
+    )
     blamed.__cause__ = error
     return blamed
 

@@ -10,12 +10,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from plait.callbacks import mark_private
-from plait.errors import BranchError, MappingError, MergeError, Path, PlaitError
+from plait.errors import Path, PlaitError
 from plait.streams.tasks import doomed
 
 if TYPE_CHECKING:
     from plait.graph.forms import Form
-    from plait.graph.plan import Plan
+    from plait.graph.plan import Plan, PlanNode
     from plait.journal.codec import Classes
     from plait.journal.journal import Journal
     from plait.runtime.listeners import Listener
@@ -136,6 +136,11 @@ class Scope:
         """An error of this graph, which keeps its class on the way up."""
         error = kind(message, path=self.path if path is None else path)
         error.run_id = self.run.id
-        if self.plan.has_secrets and issubclass(kind, BranchError | MappingError | MergeError):  # these quote values
+        return error
+
+    def value_error(self, kind: type[E], node: PlanNode, message: str) -> E:
+        """An error of this graph about a value that enters or leaves a node, which it may quote."""
+        error = self.error(kind, message)
+        if node.index in self.private_inputs or node.index in self.private_outputs:
             mark_private(error)
         return error
