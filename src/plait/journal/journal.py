@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import blake2b
 from time import time
@@ -32,6 +33,8 @@ from plait.journal.records import (
     prefixes,
 )
 from plait.journal.shape import Leeway
+
+_SOON_S = 0.001
 
 
 class Journal:
@@ -122,6 +125,15 @@ class Journal:
             error.run_id = self.lease.run_id
             raise
         self._durable = max(self._durable, added)
+
+    def flush_soon(self) -> None:
+        """Have all that was added written in a moment, unless a `flush` has done it by then."""
+        self.lease.loop.call_later(_SOON_S, self._write_behind)
+
+    def _write_behind(self) -> None:
+        if self._unwritten:
+            with suppress(StoreError):  # the next `flush` raises it
+                self.lease.write(*self.take())
 
     def key(self, *parts: object) -> str:
         """A name that is the same wherever this run is driven, and that no other run has."""

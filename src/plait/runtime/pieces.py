@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError, show_path
 from plait.graph.forms import Form
-from plait.runtime import body
+from plait.runtime import body, context
 from plait.runtime.scope import CURRENT
 from plait.runtime.stepping import carry_on
 from plait.runtime.visit import PauseSignal, Visit
@@ -31,6 +31,8 @@ def idempotency_key(visit: Visit) -> str:
 
 
 async def once(visit: Visit, name: str, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not callable(fn):
+        raise UsageError(f"once takes a function and then its arguments, not {type(fn).__name__}; do not call it")
     segment = visit.count("once", name)
     if segment[2]:
         raise UsageError(f"{show_path(visit.path)} uses the name {name!r} for two `once` calls; give each its own")
@@ -71,6 +73,8 @@ async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None,
     try:
         if queue and (host := piece.scope.run.host) is not None:
             result = await body.whole(piece, form, host.place(piece, queue, form, value))
+        elif form.native and not form.gives_stream:  # every tool call comes this way
+            result = await form.call(value, context.Context(piece, form.state_type) if form.wants_context else None)
         else:
             result = await body.whole(piece, form, body.start(piece, form, value))
     except BaseException as error:
@@ -85,11 +89,12 @@ async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None,
 class FanOut:
     """One `ctx.map`. Items run in the calling task for as long as none of them waits, and in tasks from then on."""
 
-    def __init__(self, visit: Visit, fn: Any, items: list[Any], limit: int | None, queue: str | None) -> None:
+    def __init__(self, visit: Visit, fn: Any, given: Iterable[Any], limit: int | None, queue: str | None) -> None:
         if limit is not None and limit < 1:
             raise UsageError(f"the limit of a map must be at least 1, not {limit}")
         if not callable(fn := getattr(fn, "invoke", fn)):
-            raise UsageError(f"map takes a function or a compiled graph, not {type(fn).__name__}")
+            raise UsageError(f"map first takes a function or a compiled graph, not {type(fn).__name__}")
+        items = list(given)
         form = visit.node.mapped
         if form is None or form.fn != fn:
             form = Form(fn)
@@ -122,7 +127,8 @@ class FanOut:
     async def run(self) -> list[Any]:
         try:
             await self._run_inline()
-            self._fill(self.limit)
+            if self.started < len(self.items):
+                self._fill(self.limit)
             if self.tasks and self.error is None:
                 self.idle = self.visit.scope.run.loop.create_future()
                 await self.idle
@@ -187,6 +193,8 @@ class FanOut:
             self.paused = True
         except BaseException as error:
             self.tasks.pop(index, None)
+            if self.error is None and len(self.items) > 1 and isinstance(error, Exception):
+                self._name_item(error, index)
             self._fail(error)
             return
         if self.tasks.pop(index, None) is not None:
@@ -194,6 +202,13 @@ class FanOut:
                 self._fill(self.limit - (self.caller is not None))
             if not self.tasks and self.idle is not None and not self.idle.done():
                 self.idle.set_result(None)
+
+    def _name_item(self, error: Exception, index: int) -> None:
+        note = f"in item {index} of a map of {len(self.items)}"
+        if self.visit.scope.run.owns(error):  # from a graph: it goes up as it is, so its message must say it
+            error.args = (f"{error} ({note})",)
+        elif note not in (notes := vars(error).setdefault("__notes__", [])):  # a frozen dataclass refuses `add_note`
+            notes.append(note)
 
     def _fail(self, error: BaseException) -> None:
         if self.error is not None:

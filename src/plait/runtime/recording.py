@@ -58,6 +58,9 @@ class Recorder:
         """Choices that have taken effect and are not yet on record."""
         self.has_replayed = False
         self.is_live = False
+        caller = frame.visit.parent
+        self.is_in_item = frame.plan.bare and bool(caller and caller.parent and caller.parent.only_maps)
+        """Whether it is a component that such an item calls, and so is committed with that item."""
         if frame.visit.is_top:
             record_notes(frame.scope.run, journal)
 
@@ -328,5 +331,8 @@ async def perform_once(piece: Visit, classes: Classes, perform: Callable[[], Awa
     piece.began = time()
     result = await perform()
     journal.add(output_record(piece, result, classes))
-    await journal.flush()
+    if piece.parent is not None and piece.parent.only_maps:
+        journal.flush_soon()
+    else:
+        await journal.flush()
     return result

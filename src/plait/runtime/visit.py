@@ -72,6 +72,8 @@ class Visit:
     # The journal
     after: Sequence[Feed[Any]] = ()
     """Work that this depends on and that is not yet recorded. Each feed ends when its work is."""
+    only_maps = False
+    """Whether it does nothing with its items' results but return them. They may then share its commit."""
     began = 0.0
     senders: tuple[str, ...] = ()
 
@@ -193,6 +195,8 @@ class Visit:
         cause = type(error).__name__
         if str(error) and not is_private:
             cause = f"{cause}: {error}"
+        if (notes := getattr(error, "__notes__", None)) and not is_private:
+            cause = f"{cause} ({'; '.join(map(str, notes))})"
         blamed = self.scope.error(NodeRunError, f"{show_path(self.path)} raised {cause}", self.path)
         blamed.__cause__ = _without_own_frames(error)
         return blamed

@@ -71,6 +71,7 @@ class ToolsNode(Component[Message, list[Message]]):
         answer = self.answering(ctx)
         if self._in_order:
             return [(await ctx.map(answer, [call]))[0] for call in calls]
+        ctx._visit.only_maps = len(calls) <= self._limit  # or else a call could start before the last is on record
         return await ctx.map(answer, calls, limit=self._limit)
 
     def answering(self, ctx: Context) -> Callable[[ToolCall, Context], Awaitable[Message]]:
