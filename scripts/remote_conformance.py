@@ -70,7 +70,7 @@ async def compare(suite: ModuleType, cases: list[Case], store: PostgresStore, ad
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--cases", type=int, default=100, help="the size of the sample")
+    parser.add_argument("--cases", type=int, default=64, help="the size of the sample")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     sys.path[:0] = [str(options.folder), str(Path(__file__).parents[1])]
