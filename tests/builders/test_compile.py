@@ -11,6 +11,9 @@ from typing import Annotated, Literal, NewType, Protocol, TypedDict, TypeVar
 import pytest
 
 from plait import END, START, Chain, CompileError, Context, Graph, MappingError, Workflow
+from plait.prompts import Prompt
+from plait.stores import MemoryStore
+from plait.testing import ScriptedModel
 
 T = TypeVar("T")
 UserId = NewType("UserId", int)
@@ -347,3 +350,49 @@ def first(lines: Iterator[str]) -> str:
 def test_a_habit_from_elsewhere_gets_its_remedy(declare, remedy):
     with pytest.raises(CompileError, match=remedy):
         declare()
+
+
+def test_a_problem_of_a_whole_typed_graph_has_the_line_that_made_it():
+    graph, line = Graph[str, str](), inspect.currentframe().f_lineno
+    assert [problem.line for problem in problems(graph)] == [f"{__file__}:{line}"]
+
+
+def test_a_chain_with_the_wrong_output_is_blamed_on_its_last_step():
+    chain = Chain[str, str]().then(shout)
+    chain, line = chain.then(count), inspect.currentframe().f_lineno
+    assert [problem.line for problem in problems(chain)] == [f"{__file__}:{line}"]
+
+
+async def one_more(order: Order) -> dict[str, int]:
+    return {"count": order.count + 1}
+
+
+@pytest.mark.parametrize(
+    ("chain", "remedy"),
+    [
+        (Chain[Order, Order]().then(one_more), "update=True"),
+        (Chain().then(ScriptedModel([])).then(shout), "lambda value: value.text"),
+        (Chain().then(shout).then(Prompt("Sum up {topic}")), "lambda value: {'topic': value}"),
+    ],
+)
+def test_the_usual_mismatches_have_remedies_of_their_own(chain, remedy):
+    (problem,) = problems(chain)
+    assert remedy in problem.remedy
+
+
+async def test_the_text_of_a_reply_can_be_taken_as_the_remedy_says():
+    graph = Graph[str, str]()
+    graph.add_node("model", ScriptedModel(lambda messages: "Three days."))
+    graph.add_edge(START, "model")
+    graph.add_edge("model", END, take="text")
+    assert await graph.compile().invoke("When?") == await graph.compile().collect(["When?"]) == "Three days."
+
+
+def test_a_builder_that_is_called_says_to_compile_it():
+    with pytest.raises(AttributeError, match=r"compile\(\)\.invoke"):
+        Chain().then(shout).invoke("a")
+
+
+def test_a_class_is_no_store():
+    (problem,) = problems(Chain().then(shout), store=MemoryStore)
+    assert "a class" in problem.message

@@ -8,7 +8,7 @@ from plait import END, START, Chain, CompileError, Context, Graph
 from plait.callbacks import Absent
 from plait.errors import StreamClosedError, UsageError
 from plait.events import Chunk
-from plait.middleware import Provisional, retry
+from plait.middleware import Provisional, retry, timeout
 from plait.testing import ScriptedModel
 from tests.support.programs import CALL_FORMS, call
 from tests.support.watching import Log, cause_of, listed, wrapped
@@ -181,7 +181,8 @@ async def test_a_reply_or_an_input_stream_that_is_used_twice_is_an_error():
         ({"nod": tag("")}, "did you mean 'node'"),
         ({"functoin": tag("")}, "did you mean 'function'"),
         ({7: tag("")}, "chooses no node"),
-        ([retry], "call it to make the middleware"),
+        ([retry], "to make the middleware, write retry"),
+        ([timeout], "to make the middleware, write timeout"),
         (["retry"], "must be a function"),
         ([lambda next: None], "must return a function"),
     ],

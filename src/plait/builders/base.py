@@ -10,22 +10,29 @@ from plait.callbacks import GLOBAL
 from plait.errors import CompileError, Problem, UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
 from plait.graph.definition import Definition, Line, Node, NodeSpec, declaring_line, name_of
+from plait.graph.forms import CALL_METHODS
 from plait.runtime import Context, Middleware, Runnable
 from plait.runtime.runnable import Binding
 from plait.runtime.selectors import Assigned, assigned
 from plait.runtime.wiring import wiring_of
 from plait.schedule import Mode
 
-I = TypeVar("I")  # noqa: E741
-O = TypeVar("O")  # noqa: E741
 A = TypeVar("A")
 B = TypeVar("B")
+
+_CALLS = {*CALL_METHODS, "events", "sync", "submit", "runs", "bind", "describe"}
 
 NodeRef = str | Node[Any, Any]
 
 if TYPE_CHECKING:
+    import typing_extensions
+
+    I = typing_extensions.TypeVar("I", default=Any)  # noqa: E741
+    O = typing_extensions.TypeVar("O", default=Any)  # noqa: E741
     Made = Awaitable[B] | AsyncIterator[B] | Iterator[B]
     Takes = Callable[[A], B] | Callable[[A, Context[Any, Any]], B]
+else:
+    I, O = TypeVar("I"), TypeVar("O")  # noqa: E741
 
 
 class SameTypes(TypedDict, total=False):
@@ -65,6 +72,12 @@ class Builder(Generic[I, O]):
             self._refuse("", f"a graph's first argument is its name, not {name!r}", remedy, self._definition.line)
         if state is not None and not callable(state):
             self._refuse("", "state= must make the state, once for each run", "pass its class", self._definition.line)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            remedy = f"; compile it first, as in .compile().{name}" if name in _CALLS else ""
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{remedy}")
 
     def compile(
         self,

@@ -52,7 +52,8 @@ class Chain(Builder[I, O]):
 
     def _define(self) -> Definition:
         definition = copy.copy(super()._define())
-        definition.edges = [*definition.edges, *self._edges_to(END, definition.line)]
+        last_step = definition.nodes[-1] if definition.nodes else definition
+        definition.edges = [*definition.edges, *self._edges_to(END, last_step.line)]
         return definition
 
     def _edges_to(self, target: str, line: Line) -> list[EdgeSpec]:

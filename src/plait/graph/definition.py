@@ -91,6 +91,8 @@ class Definition:
 def declaring_line() -> Line:
     """The line that called the function which calls this one."""
     frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "typing":  # `Graph[In, Out]()` calls through it
+        frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
 

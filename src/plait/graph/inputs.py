@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NotRequired, TypedDict, cast, get_args, get_origin
 
 from plait.annotations import (
@@ -235,8 +236,23 @@ class Input:
             return Any
 
     def _expect(self, actual: Any, expected: Any, edge: EdgeSpec, what: str) -> Expectation | None:
-        remedy = _TAKE_A_STREAM if get_origin(expected) is Iterator else _CONVERT
-        return self.problems.expect(actual, expected, edge.target, what, remedy, edge.line)
+        return self.problems.expect(actual, expected, edge.target, what, _remedy, edge.line)
+
+
+def _remedy(actual: Any, expected: Any) -> str:
+    """How to mend an edge that does not fit. A `Chain` has no edges to adapt, so the usual cases name a step too."""
+    if get_origin(expected) is Iterator:
+        return _TAKE_A_STREAM
+    wanted = required_fields(expected)
+    if wanted and (get_origin(actual) or actual) is dict:
+        return f"if the dict has the fields that change, give its node update=True; or else {_CONVERT}"
+    with suppress(FieldError):
+        if expected is str and field_type(actual, ("text",)) is str:
+            return 'send its text, with take="text" or a step such as `lambda value: value.text`'
+    if wanted and len(wanted) == 1 and is_dict_like(expected) is Fit.YES:
+        (name,) = wanted
+        return f"send it as a field, with into={name!r} or a step such as `lambda value: {{{name!r}: value}}`"
+    return _CONVERT
 
 
 def required(node: PlanNode) -> Collection[str] | None:

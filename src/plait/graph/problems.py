@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from plait.annotations import Fit, checker, fit, show_type
 from plait.errors import CompileError, Problem
 from plait.graph.definition import Line
 from plait.graph.plan import Expectation
+
+Remedy = Callable[[Any, Any], str]
+"""Words a remedy for the actual and the expected type."""
 
 
 class Problems:
@@ -17,10 +21,13 @@ class Problems:
     def add(self, node: str, message: str, remedy: str, line: Line) -> None:
         self.found[Problem(node, message, remedy, f"{line[0]}:{line[1]}")] = None
 
-    def expect(self, actual: Any, expected: Any, node: str, what: str, remedy: str, line: Line) -> Expectation | None:
+    def expect(
+        self, actual: Any, expected: Any, node: str, what: str, remedy: str | Remedy, line: Line
+    ) -> Expectation | None:
         """Note a mismatch of types. Where they only may fit, return the check to make when a value passes."""
         verdict = fit(actual, expected)
         if verdict is Fit.NO:
+            remedy = remedy if isinstance(remedy, str) else remedy(actual, expected)
             self.add(node, f"{what}: expected {show_type(expected)}, got {show_type(actual)}", remedy, line)
         return expectation(expected) if verdict is Fit.MAYBE else None
 
