@@ -9,9 +9,10 @@ import pytest
 PROGRAM = """
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import assert_type
+from typing import Any, assert_type
 
-from plait import END, START, Context, Graph, Node, Resume
+from plait import END, START, Chain, Context, Graph, Node, Resume, Runnable
+from plait.events import Event, NodeEnd
 
 @dataclass
 class Ledger:
@@ -49,6 +50,11 @@ async def main() -> None:
     app = graph.compile()
     assert_type(await app.invoke("a"), float)
     assert_type(app.sync.invoke(Resume("run")), float)
+    assert_type(await anext(app.events("a", only=NodeEnd)), NodeEnd)
+    assert_type(next(app.sync.events("a", only=NodeEnd)), NodeEnd)
+    assert_type(await anext(app.events("a", only=lambda event: not event.path)), Event)
+    untyped = Chain().then(count).compile()
+    assert_type(untyped, Runnable[Any, Any])
     await app.invoke(1)  # rejected
     await app.invoke("a", timeuot=1)  # rejected
 """

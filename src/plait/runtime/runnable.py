@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from plait.annotations import show_type
 from plait.callbacks import Callback
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from plait.runtime.runs import Runs
 
     EventFilter = type[Event] | tuple[type[Event], ...] | Callable[[Event], bool] | None
+    E = TypeVar("E", bound=Event)
 
 
 class Binding(TypedDict, total=False):
@@ -84,6 +85,12 @@ class Runnable(Generic[In, Out]):
         call = self._call(chunks, True, settings)
         return Stream(streamed(call.run), call.given)
 
+    @overload
+    def events(self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]) -> Stream[E]: ...
+    @overload
+    def events(
+        self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]
+    ) -> Stream[Event]: ...
     def events(self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]) -> Stream[Event]:
         """All that happens in the run, at every depth, and last its `Result`. `only` is event classes, or a test."""
         return Stream(streamed(partial(self._call(input, False, settings).events, only)))
@@ -133,8 +140,9 @@ class Runnable(Generic[In, Out]):
             raise UsageError(f"there is no setting {name!r}: {suggest(name, Binding.__optional_keys__)}")
         if callbacks := binding.get("callbacks"):
             assigned(callbacks, self._plan(), (), deep=True)
-        if (store := binding.get("store")) is not None and not hasattr(store, "commit"):
-            raise UsageError(f"store= does not take {type(store).__name__}: pass a store, such as SQLiteStore(path)")
+        if (store := binding.get("store")) is not None and (isinstance(store, type) or not hasattr(store, "commit")):
+            given = "a class" if isinstance(store, type) else type(store).__name__
+            raise UsageError(f"store= does not take {given}: pass a store, such as SQLiteStore(path)")
         bound = object.__new__(type(self))
         bound.__dict__.update(self.__dict__)
         bound.__dict__["_bound"] = {

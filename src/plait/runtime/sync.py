@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from plait.graph.definition import In, Out
 from plait.runtime import threads
@@ -19,7 +19,7 @@ from plait.streams import Stream
 
 if TYPE_CHECKING:
     from plait.events import Event
-    from plait.runtime.runnable import EventFilter, Runnable
+    from plait.runtime.runnable import E, EventFilter, Runnable
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -66,6 +66,12 @@ class Sync(Generic[In, Out]):
         call = self._app._call(_unblocked(chunks), True, settings)
         return SyncStream(_chunks(call, call.run))
 
+    @overload
+    def events(self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]) -> SyncStream[E]: ...
+    @overload
+    def events(
+        self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]
+    ) -> SyncStream[Event]: ...
     def events(
         self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]
     ) -> SyncStream[Event]:
