@@ -107,7 +107,7 @@ class RunTimeoutError(GraphRunError, TimeoutError):
 
 
 class RunCancelledError(GraphRunError):
-    """The run was stopped from outside, with `Runnable.cancel`."""
+    """The run was stopped from outside, with `runs.cancel`."""
 
 
 InterruptKind = Literal["before", "after", "dynamic", "external"]
@@ -136,7 +136,8 @@ class Paused(PlaitError):
 
     def __init__(self, run_id: str, interrupts: Sequence[Interrupt]) -> None:
         places = ", ".join(f"{each.kind} {show_path(each.path)}" for each in interrupts[:10])
-        super().__init__(f"run {run_id!r} is paused ({places}); go on with Resume({run_id!r})")
+        answers = ", {interrupt.id: answer}" if any(each.kind == "dynamic" for each in interrupts) else ""
+        super().__init__(f"run {run_id!r} is paused ({places}); go on with Resume({run_id!r}{answers})")
         self.run_id = run_id
         self.interrupts = tuple(interrupts)
 

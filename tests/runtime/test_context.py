@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from plait import END, START, Chain, Component, Context, Graph, NodeRunError
+from plait import END, START, Chain, Component, Context, Graph, NodeRunError, Paused
 from plait.errors import UsageError
+from plait.stores import MemoryStore
 from tests.support.programs import CALL_FORMS, call
 
 forms = pytest.mark.parametrize("form", CALL_FORMS)
@@ -231,3 +232,45 @@ async def test_a_context_variable_comes_from_the_caller_and_goes_nowhere(form):
     VARIABLE.set("caller")
     assert set(await call(chain.then(sets).compile(), form)) == {"caller"}
     assert VARIABLE.get() == "caller"
+
+
+async def invert(number: int) -> float:
+    await asyncio.sleep(0)
+    return 1 / number
+
+
+@pytest.mark.parametrize("fn", [invert, Chain().then(invert).compile()], ids=["function", "graph"])
+async def test_a_failed_map_names_the_item(fn):
+    async def all_of(numbers, ctx: Context):
+        return await ctx.map(fn, numbers, limit=4)
+
+    app = Chain().then(all_of).compile(store=MemoryStore())
+    with pytest.raises(NodeRunError, match="in item 30 of a map of 50"):
+        await app.invoke(list(range(-30, 20)), run_id="r")
+    assert "in item 30 of" in (await app.runs.inspect("r")).failure.message
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda ctx: ctx.map([1, 2], invert), "map first takes a function"),
+        (lambda ctx: ctx.once("size", len("ab")), "do not call it"),
+    ],
+)
+async def test_what_is_no_function_is_refused(misuse, message):
+    async def node(_, ctx: Context):
+        return await misuse(ctx)
+
+    with pytest.raises(NodeRunError, match=message):
+        await Chain().then(node).compile().invoke(None)
+
+
+async def test_a_pause_says_whether_it_needs_an_answer():
+    async def ask(_, ctx: Context):
+        return ctx.interrupt("Sure?")
+
+    chain = Chain().then(ask)
+    with pytest.raises(Paused, match=r"Resume\('r', {interrupt.id: answer}\)"):
+        await chain.compile(store=MemoryStore()).invoke(None, run_id="r")
+    with pytest.raises(Paused, match=r"Resume\('r'\)"):
+        await chain.compile(store=MemoryStore(), interrupt_before=["ask"]).invoke(None, run_id="r")

@@ -187,7 +187,7 @@ class Context(Generic[State, Deps]):
         Each item is recorded, and may pause, on its own. One that fails cancels the others. On Temporal, `queue`
         spreads the items over the workers of that task queue, which must have been given `fn`.
         """
-        return await pieces.FanOut(self._here(), fn, list(items), limit, queue).run()
+        return await pieces.FanOut(self._here(), fn, items, limit, queue).run()
 
     def _here(self) -> Visit:
         """The piece of this node's work that is calling: a `map` item may well use the context of its node."""
