@@ -110,3 +110,10 @@ opaque = Chain[str, object]().then(lambda text: object(), name="make").compile()
 odd = Chain[str, str](HOSTILE).then(spell, name=HOSTILE).compile()
 own_store = chain(spell, store=SQLiteStore("own.db"))
 in_memory = chain(choose, store=MemoryStore())
+
+
+async def double_all(count: int, ctx: Context) -> int:
+    return sum(await ctx.map(lambda number: 2 * number, range(count), limit=1))
+
+
+batch = Chain[int, int]().then(double_all)

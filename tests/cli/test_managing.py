@@ -79,3 +79,13 @@ def test_a_run_is_forked_pruned_and_deleted(plait):
     assert (pruned["output"], pruned["steps"]) == ("tea", [])
     plait("delete", "r")
     assert statuses(plait) == {fork: "done"}
+
+
+def test_show_lists_the_ends_of_a_long_run_unless_asked_for_all(plait):
+    def numbers(shown):
+        return [*map(int, re.findall(r"^(\d+) +double_all", shown, re.M))]
+
+    plait("run", "graphs:batch", "99", "--run-id", "r")
+    shown = plait("show", "r").stdout
+    assert numbers(shown) == [*range(1, 16), *range(86, 101)] and "70 more steps" in shown
+    assert numbers(plait("show", "r", "--all").stdout) == [*range(1, 101)]

@@ -21,6 +21,8 @@ from plait.runtime.runs import RunDetails, Runs, Step, Stored
 from plait.wire import details_data, info_data, status_of, step_data, stored_data
 
 _WIDTH = 80
+_END_STEPS = 15
+"""How many of its first steps, and of its last, are listed for a long run."""
 
 
 class Results:
@@ -60,10 +62,10 @@ async def runs(stored: Runs, results: Results, limit: int, **filters: Any) -> No
 
 
 @_on_store
-async def show(stored: Runs, results: Results, run_id: str, step: int | None) -> None:
+async def show(stored: Runs, results: Results, run_id: str, step: int | None, every_step: bool) -> None:
     details = await stored.inspect(run_id)
     if step is None:
-        results.write(lambda: details_data(details), _run_lines(details))
+        results.write(lambda: details_data(details), _run_lines(details, every_step))
     elif step > len(details.steps):
         raise UsageError(f"run {run_id!r} has no step {step}: it has {len(details.steps)}")
     else:
@@ -116,24 +118,32 @@ def _list_lines(runs: Sequence[RunInfo]) -> Iterator[str]:
         yield from _table([head, *rows])
 
 
-def _run_lines(details: RunDetails) -> Iterator[str]:
+def _run_lines(details: RunDetails, every_step: bool) -> Iterator[str]:
     info = details.info
     facts = {"Run": info.run_id, "Graph": info.graph, "Conversation": info.conversation, "Status": status_of(info)}
     facts |= {"Created": local_time(info.created), "Updated": local_time(info.updated)}
     yield from _table([[f"{name}:", fact] for name, fact in facts.items() if fact])
     yield from _values({"Input": details.input})
     if details.steps:
-        rows = [
-            [str(step.number), _place(step), show_seconds(step.seconds), one_line(_text(step.output), _WIDTH)]
-            for step in details.steps
-        ]
         yield ""
-        yield from _table([["STEP", "NODE", "TIME", "OUTPUT"], *rows])
+        yield from _steps_table(details.steps, every_step)
     yield from _values({"State": details.state, "Output": details.output})
     for interrupt in details.interrupts:
         yield f"\n{show_interrupt(interrupt)}"
     if failure := details.failure:
         yield "\n" + one_line(f"Stopped by {failure.kind}: {failure.message}".removesuffix(": "))
+
+
+def _steps_table(steps: Sequence[Step], every_step: bool) -> list[str]:
+    is_cut = not every_step and len(steps) > 4 * _END_STEPS
+    rows = [
+        [str(step.number), _place(step), show_seconds(step.seconds), one_line(_text(step.output), _WIDTH)]
+        for step in ([*steps[:_END_STEPS], *steps[-_END_STEPS:]] if is_cut else steps)
+    ]
+    lines = [*_table([["STEP", "NODE", "TIME", "OUTPUT"], *rows])]
+    if is_cut:
+        lines.insert(1 + _END_STEPS, f"... {len(steps) - len(rows):,} more steps, which --all lists")
+    return lines
 
 
 def _step_lines(step: Step) -> Iterator[str]:

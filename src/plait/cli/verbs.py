@@ -244,6 +244,7 @@ def runs(**options: Any) -> None:
 @main.command()
 @_stored_run
 @click.option("--step", metavar="N", type=click.IntRange(1), help="Show this step's values in full.")
+@click.option("--all", "every_step", is_flag=True, help="List every step of a long run.")
 def show(**options: Any) -> None:
     """Show a run's input, steps, open questions and outcome."""
     _do("managing", "show", **options)
