@@ -92,14 +92,14 @@ class FanOut:
     def __init__(self, visit: Visit, fn: Any, given: Iterable[Any], limit: int | None, queue: str | None) -> None:
         if limit is not None and limit < 1:
             raise UsageError(f"the limit of a map must be at least 1, not {limit}")
-        if not callable(fn := getattr(fn, "invoke", fn)):
-            raise UsageError(f"map first takes a function or a compiled graph, not {type(fn).__name__}")
-        items = list(given)
         form = visit.node.mapped
         if form is None or form.fn != fn:
+            if not callable(fn := getattr(fn, "invoke", fn)):
+                raise UsageError(f"map first takes a function or a compiled graph, not {type(fn).__name__}")
             form = Form(fn)
             if getattr(fn, "__self__", visit) is visit.node.spec.body:  # which keeps nothing of this run alive
                 visit.node.mapped = form
+        items = list(given)
         self.visit, self.items, self.form = visit, items, form
         self.limit, self.queue = limit or len(items), queue
         self.classes = _classes(visit, self.form, fn)
