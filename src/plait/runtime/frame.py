@@ -74,7 +74,8 @@ class Frame:
             while self.jobs.error is None:
                 is_free = self.is_plain and not (self.jobs.tasks or self.pending or self.halted)
                 if is_free and (entry := take_lone(self)):
-                    await Rows(self).run(*entry)
+                    rows, entry = Rows(self).run(*entry), None
+                    await rows
                     if self._has_only_end_left():
                         self.ports.end = self._visit(*self.channels.ready.pop())
                         return await self.ports.output()

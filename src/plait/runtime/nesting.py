@@ -94,6 +94,7 @@ async def streamed(
                     break
                 if (hunger := cursor.advance()) is not None:
                     await hunger
+                    cursor.spare = hunger
             cursors.popleft().close()
         task.result()
     finally:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError, show_path
 from plait.graph.forms import Form
-from plait.runtime import body, context
+from plait.runtime import body
 from plait.runtime.scope import CURRENT
 from plait.runtime.stepping import carry_on
 from plait.runtime.visit import PauseSignal, Visit
@@ -74,7 +74,7 @@ async def perform(piece: Visit, form: Form, value: Any, classes: Classes | None,
         if queue and (host := piece.scope.run.host) is not None:
             result = await body.whole(piece, form, host.place(piece, queue, form, value))
         elif form.native and not form.gives_stream:  # every tool call comes this way
-            result = await form.call(value, context.Context(piece, form.state_type) if form.wants_context else None)
+            result = await form.call(value, piece.context(form.state_type) if form.wants_context else None)
         else:
             result = await body.whole(piece, form, body.start(piece, form, value))
     except BaseException as error:
@@ -148,9 +148,9 @@ class FanOut:
     async def _run_inline(self) -> None:
         while self.started < _INLINE_ITEMS and self._may_start():
             self.started += 1
-            work, run = self._item(self.started - 1), self.context.copy().run
+            work, context = self._item(self.started - 1), self.context.copy()
             try:
-                signal = run(work.send, None)
+                signal = context.run(work.send, None)
             except StopIteration:
                 continue
             self.caller = caller = asyncio.current_task()
@@ -158,7 +158,7 @@ class FanOut:
             before = caller.cancelling()
             self._fill(self.limit - 1)
             try:
-                await carry_on(work, run, signal)
+                await carry_on(work, context, signal)
             finally:
                 if self.caller is None:  # a failed item has cancelled this task, to reach the item that runs in it
                     caller.uncancel()

@@ -75,13 +75,13 @@ class Rows:
                     due = 0
                 else:
                     is_simple = node.simple and is_bare and arrivals is None
-                    work, run = node.simple(value) if is_simple else self._visit(node, value, arrivals), fresh().run
+                    work, context = node.simple(value) if is_simple else self._visit(node, value, arrivals), fresh()
                     try:
-                        signal = run(work.send, None)
+                        signal = context.run(work.send, None)
                     except StopIteration as done:
                         value = done.value
                     else:
-                        value = await carry_on(work, run, signal)
+                        value = await carry_on(work, context, signal)
                         due = 0
                 if (visit := self.visit) is not None:
                     if visit.owned or visit.paused:
@@ -145,19 +145,19 @@ class Rows:
     ) -> tuple[PlanNode | None, Any, Callable[[], Awaitable[Any]] | None]:
         """The last of the three is what is left of the node's work for the event loop to do."""
         while True:
-            self.node, run = node, copy_context().run
+            self.node, context = node, copy_context()
             work = None if node.simple and arrivals is None else self._visit(node, value, arrivals, in_thread=True)
             if self.stopped:  # only now, so that a visit which has begun is sure to be found and closed
                 if work is not None:
                     work.close()
                 return None, None, None
             if work is None:
-                value = run(node.simple, value)
+                value = context.run(node.simple, value)
                 if body.is_unfinished(value):
                     return node, None, partial(body.finish, self.here(), value)  # type: ignore[arg-type]
             else:
                 try:
-                    return node, None, partial(carry_on, work, run, run(work.send, None))
+                    return node, None, partial(carry_on, work, context, context.run(work.send, None))
                 except StopIteration as done:
                     value = done.value
             if (visit := self.visit) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from types import coroutine
 from typing import Any, TypeVar
 
@@ -16,12 +16,12 @@ def isolated(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Gene
         signal = context.run(work.send, None)
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
-    return (yield from carry_on(work, context.run, signal))
+    return (yield from carry_on(work, context, signal))
 
 
 @coroutine
-def carry_on(work: Coroutine[Any, Any, T], run: Callable[..., Any], signal: Any) -> Generator[Any, Any, T]:
-    """Go on with a coroutine whose first step, made through `run`, has suspended it with `signal`."""
+def carry_on(work: Coroutine[Any, Any, T], context: contextvars.Context, signal: Any) -> Generator[Any, Any, T]:
+    """Go on with a coroutine whose first step, made in `context`, has suspended it with `signal`."""
     try:
         while True:
             try:
@@ -29,8 +29,8 @@ def carry_on(work: Coroutine[Any, Any, T], run: Callable[..., Any], signal: Any)
             except BaseException as error:
                 thrown = [error]  # thrown from outside this block, or the node would find it in sys.exc_info()
             else:
-                signal = run(work.send, None)
+                signal = context.run(work.send, None)
                 continue
-            signal = run(work.throw, thrown.pop())
+            signal = context.run(work.throw, thrown.pop())
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]

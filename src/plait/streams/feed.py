@@ -132,14 +132,14 @@ class Cursor(Generic[T]):
     It holds the writer back from its first read, or from `hold()`, until it is closed. A `tap` never does.
     """
 
-    __slots__ = ("chunks", "feed", "group", "index", "loop", "page")
+    __slots__ = ("chunks", "feed", "group", "index", "page", "spare")
 
     def __init__(self, flow: Flow[T], *, tap: bool = False) -> None:
         self.feed = flow.feed
         self.page = flow.first
         self.chunks = flow.first.chunks
         self.index = 0
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self.spare: Hunger | None = None
         self.group: list[Cursor[T]] | None = None
         if tap:
             self.group = self.feed.taps
@@ -156,8 +156,9 @@ class Cursor(Generic[T]):
 
     async def __anext__(self) -> T:
         while (index := self.index) == len(self.chunks):
-            if (waiter := self.advance()) is not None:
-                await waiter
+            if (hunger := self.advance()) is not None:
+                await hunger
+                self.spare = hunger
         self.index = index + 1
         return self.chunks[index]
 
@@ -168,10 +169,12 @@ class Cursor(Generic[T]):
         return flow
 
     def advance(self) -> Hunger | None:
-        """At the end of a page's chunks: turn the page, or give a future for more, or raise the stream's end."""
+        """At the end of a page's chunks: turn the page, or give a future for more, or raise the stream's end.
+
+        Once that future has been awaited, it may be put in `spare`.
+        """
         feed = self.feed
-        if self.loop is None:
-            self.loop = asyncio.get_running_loop()
+        if self.group is None:
             self.hold()
         if (page := self.page.next) is not None:
             self.page, self.chunks, self.index = page, page.chunks, 0
@@ -179,7 +182,8 @@ class Cursor(Generic[T]):
             return None
         if feed.ended:
             raise feed.error or StopAsyncIteration
-        feed.hungry.append(hunger := Hunger(self.loop))
+        hunger, self.spare = self.spare or Hunger(asyncio.get_running_loop()), None
+        feed.hungry.append(hunger)
         return hunger
 
     def close(self) -> None:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator
 from contextvars import Context
 from typing import Any
 
+from plait.streams.tasks import cancellation
+
 _LONGEST = 1024
 """So that streams which feed each other in a circle cannot keep the loop to themselves."""
 
@@ -19,33 +21,33 @@ _cascades: dict[asyncio.AbstractEventLoop, list[Hunger]] = {}
 
 
 class Hunger:
-    """Await it once, directly."""
+    """Await it directly. Once it has been fed, it can be used again."""
 
-    __slots__ = ("_asyncio_future_blocking", "_loop", "cancellation", "context", "resume")
+    __slots__ = ("_asyncio_future_blocking", "_loop", "context", "result", "resume")
 
     resume: Callable[[Hunger], None] | None
     context: Context
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._asyncio_future_blocking = True
-        self.cancellation: asyncio.CancelledError | None = None
+        self.result: Callable[[], None] = type(None)  # the quickest way to return None
 
     def __await__(self) -> Generator[Any, None, None]:
+        self._asyncio_future_blocking = True
         return iter((self,))  # type: ignore[return-value]
 
     def add_done_callback(self, resume: Callable[[Hunger], None], *, context: Context) -> None:
         self.resume, self.context = resume, context
 
-    def result(self) -> None:
-        if self.cancellation is not None:
-            raise self.cancellation
-
     def cancel(self, msg: object = None) -> bool:
         resume, self.resume = self.resume, None
         if resume is None:
             return False  # it has been fed, and the task is cancelled when it resumes
-        self.cancellation = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
+
+        def result() -> None:
+            raise cancellation(msg)
+
+        self.result = result
         self._loop.call_soon(resume, self, context=self.context)
         return True
 
@@ -53,7 +55,7 @@ class Hunger:
 def feed_all(hungry: list[Hunger]) -> None:
     """Resume and forget all that wait in this list."""
     loop = hungry[0]._loop
-    if loop in _cascades and len(fed := _cascades[loop]) < _LONGEST:
+    if (fed := _cascades.get(loop)) is not None and len(fed) < _LONGEST:
         fed += hungry
     else:
         loop.call_soon(_cascade, loop, hungry.copy())

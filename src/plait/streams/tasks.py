@@ -1,7 +1,9 @@
 """Ending tasks and iterators for certain, even while the caller is cancelled again and again."""
 
 import asyncio
-from collections.abc import Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Generator
+from contextvars import Context
+from types import coroutine
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -40,27 +42,46 @@ async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
     await wait_out(tasks)
 
 
-async def apart(coroutine: Coroutine[Any, Any, T]) -> T:
+@coroutine
+def apart(work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await a coroutine in a task of its own, which is cancelled only once however often the caller is."""
-    loop = asyncio.get_running_loop()
-    task, ended = loop.create_task(coroutine), _Ended(loop=loop)
-    task.add_done_callback(ended)
+    shield = _Shield(asyncio.get_running_loop().create_task(work))
     try:
-        await ended
-    except asyncio.CancelledError:
-        await stop([task])
-        raise
-    return task.result()
+        yield shield
+    except BaseException:
+        if shield.cancellation is None or not shield.task.done():
+            raise
+    if shield.cancellation is not None:
+        raise shield.cancellation
+    return shield.task.result()  # type: ignore[no-any-return]
 
 
-class _Ended(asyncio.Future[None]):
-    """A future that is its own callback. `asyncio.shield` takes five more objects, which shows with many runs."""
+class _Shield:
+    """A future-like object, as `asyncio.isfuture` defines one, that keeps its waiter until a task has ended.
 
-    __slots__ = ()
+    With `asyncio.shield`, a call would take seven more objects and another turn of the loop.
+    """
 
-    def __call__(self, _: object) -> None:
-        if not self.done():
-            self.set_result(None)
+    __slots__ = ("_asyncio_future_blocking", "_loop", "cancellation", "task")
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self.task, self._loop, self._asyncio_future_blocking = task, task.get_loop(), True
+        self.cancellation: asyncio.CancelledError | None = None
+
+    def add_done_callback(self, resume: Callable[[Any], None], *, context: Context) -> None:
+        self.task.add_done_callback(resume, context=context)
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.task.done():
+            return False  # the waiter is cancelled when it resumes
+        self.cancellation = cancellation(msg)
+        cancel(self.task)
+        return True
+
+
+def cancellation(msg: object) -> asyncio.CancelledError:
+    """The error of `Future.cancel(msg)`. anyio knows its own cancellations by their message."""
+    return asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
 
 
 async def close(iterator: object) -> None:
