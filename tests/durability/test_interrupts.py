@@ -12,6 +12,7 @@ import pytest
 
 from plait import END, START, Chain, Context, Graph, NodeRunError, Paused, Resume, ResumeError, RunBusyError
 from plait.errors import RunCancelledError, RunExistsError, UnknownRunError, UsageError
+from plait.stores import MemoryStore
 from tests.durability.asking import line, paused
 from tests.support.programs import CALL_FORMS, call
 
@@ -335,3 +336,32 @@ async def test_running_siblings_finish_before_the_pause(store):
         "ask": "xy",
     }
     assert finished == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("expects", "answer", "fault"),
+    [
+        (bool | dict, "yes", "expects: 'yes' is not of type 'boolean' or 'object'"),
+        (list[int | None], [1, "two"], "expects: at $[1], 'two' is not of type 'integer' or 'null'"),
+    ],
+)
+async def test_a_refused_answer_is_told_the_types_that_would_fit(expects, answer, fault):
+    async def ask(_, ctx: Context):
+        return ctx.interrupt("Which?", expects=expects)
+
+    app = Chain().then(ask).compile(store=MemoryStore())
+    with pytest.raises(Paused) as pause:
+        await app.invoke(None, run_id="r")
+    with pytest.raises(ResumeError) as refusal:
+        await app.invoke(Resume("r", {pause.value.interrupts[0].id: answer}))
+    assert fault in str(refusal.value)
+
+
+async def test_resuming_a_run_that_has_an_owner_says_how_long_a_dead_one_keeps_it():
+    async def resume_itself(_):
+        with pytest.raises(RunBusyError) as refusal:
+            await app.invoke(Resume("r"))
+        return str(refusal.value)
+
+    app = Chain().then(resume_itself).compile(store=MemoryStore())
+    assert "if its process has died, when its lease has run out" in await app.invoke(None, run_id="r")

@@ -36,7 +36,10 @@ T = TypeVar("T")
 
 MAX_SIGNAL = 4096
 _READERS = 4
-DRIVEN = "is being driven by another caller; try again when that caller is done"
+DRIVEN = (
+    "is being driven by another caller; try again when that caller is done or, if its process has died, "
+    "when its lease has run out (in 10 seconds at most, by default)"
+)
 CHANGED = "has just been changed by another caller; try again when that caller is done"
 
 

@@ -90,8 +90,17 @@ def as_answer(answer: Any, schema: dict[str, Any] | None) -> Any:
     except Unresolvable as error:
         raise ValueError(f"its schema refers to {error.ref!r}, which is no part of it") from None
     if fault:
-        raise ValueError(f"at {fault.json_path}, {fault.message[:200]}")
+        raise ValueError(_explained(fault))
     return data
+
+
+def _explained(fault: Any) -> str:
+    """jsonschema's own sentence for a union does not say what its members are."""
+    message, members = fault.message[:200], fault.context
+    if members and all(each.validator == "type" and not each.path for each in members):
+        types = dict.fromkeys(repr(each.validator_value) for each in members)
+        message = f"{fault.instance!r:.100} is not of type {' or '.join(types)}"
+    return f"at {fault.json_path}, {message}" if fault.absolute_path else message
 
 
 def _as_expected(data: Any, expects: Any) -> Any:
