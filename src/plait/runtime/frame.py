@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 class Frame:
     recorder: Recorder | None = None
+    is_equipped = False
     halted = False
     """Whether a pause is coming, so that nothing more starts."""
     parked = False
@@ -47,10 +48,7 @@ class Frame:
         self.scope, self.visit, self.plan = scope, visit, scope.plan
         self.channels = scope.plan.schedule.open()
         self.max_steps = self.limit = max_steps or scope.plan.max_steps or sys.maxsize
-        self.jobs = Jobs(self)
-        self.ports = Ports(self, outlet)
-        self.pending: list[Visit] = []
-        self.unsettled = 0
+        self.outlet, self.unsettled = outlet, 0
         wiring = scope.wiring if scope.wiring is not None and scope.wiring.endpoints else None
         is_wrapped = wiring is not None and (scope.watch is not None or not wiring.is_idle)
         self.is_plain = not (scope.run.journal or scope.plan.marked or is_wrapped)
@@ -58,35 +56,50 @@ class Frame:
         self.is_bare = self.is_plain and not (wiring or scope.watch)
         """Whether nothing needs to know of a simple node but the channels."""
 
+    def equip(self) -> None:
+        """Make what the long way needs. Thousands of runs that wait on the short way are quicker without it."""
+        if not self.is_equipped:
+            self.is_equipped = True
+            self.context, self.jobs, self.ports = copy_context(), Jobs(self), Ports(self, self.outlet)
+            self.pending: list[Visit] = []
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_equipped and self.jobs.error is not None
+
     @property
     def is_alone(self) -> bool:
         """Whether the event loop has nothing else to do while a lone node runs."""
-        has_output_waiting = self.ports.sent is not None or self.ports.shown is not None
+        has_output_waiting = self.is_equipped and (self.ports.sent is not None or self.ports.shown is not None)
         return self.is_bare and (self.visit.is_top or self.visit.in_place) and not has_output_waiting
 
     async def drive(self, value: Any, is_stream: bool) -> Any:
         """Run the graph on a value or a stream. Returns its output, if that is not streamed or must be recorded."""
-        self.context = copy_context()
         outside = CURRENT.get()
         try:
             self._begin(value, is_stream)
             del value
-            while self.jobs.error is None:
-                is_free = self.is_plain and not (self.jobs.tasks or self.pending or self.halted)
-                if is_free and (entry := take_lone(self)):
+            while not self.has_failed:
+                is_busy = self.halted or (self.is_equipped and (self.jobs.tasks or self.pending))
+                if self.is_plain and not is_busy and (entry := take_lone(self)):
                     rows, entry = Rows(self).run(*entry), None
                     await rows
-                    if self._has_only_end_left():
-                        self.ports.end = self._visit(*self.channels.ready.pop())
-                        return await self.ports.output()
-                elif (lone := self.dispatch(may_inline=True)) is not None:
+                    CURRENT.set(outside)
+                    if self.has_failed:
+                        break
+                self.equip()
+                if self._has_only_end_left():
+                    self.ports.end = self._visit(*self.channels.ready.pop())
+                    return await self.ports.output()
+                if (lone := self.dispatch(may_inline=True)) is not None:
                     await self._run_inline(lone)
                 elif self.jobs.tasks:
                     await self.jobs.wait()
                 elif self.jobs.error is None:
                     return await self._conclude()
-            raise self.jobs.error
+            raise self.jobs.error  # type: ignore[misc]
         except BaseException as error:
+            self.equip()
             await self.jobs.abort(error)
             raise
         finally:
@@ -108,6 +121,7 @@ class Frame:
             self.channels.report(SOURCE, value, ())
             self.channels.advance()
             return
+        self.equip()
         start = Visit(scope, plan.nodes[SOURCE], self.visit)
         self.unsettled += 1
         if not self.recorder or self.recorder.admit(start):
@@ -118,7 +132,9 @@ class Frame:
         channels = self.channels
         if len(channels.ready) != 1 or channels.ready[0][0] != SINK or channels.dropped or channels.steps > self.limit:
             return False
-        return not (self.unsettled or self.ports.outlet or self.jobs.error)
+        return self.is_plain and not (
+            self.unsettled or self.outlet or self.jobs.tasks or self.halted or self.jobs.error
+        )
 
     def dispatch(self, *, may_inline: bool = False) -> Visit | None:
         """Start all that can start, except a lone node that the driver can run itself."""

@@ -98,7 +98,7 @@ class Rows:
                 if due:
                     await asyncio.sleep(0)
                 self.scope.check_cancel(before)
-                if frame.jobs.error is not None:
+                if frame.has_failed:
                     return None
                 due = monotonic() + SLICE_S if due else now + SLICE_S
             if node is not None:
@@ -164,7 +164,7 @@ class Rows:
                 if visit.owned or visit.paused:
                     return node, value, None
                 visit.closed, self.visit = True, None
-            if self.stopped or self.frame.jobs.error:
+            if self.stopped or self.frame.has_failed:
                 return node, value, None
             if node.next is not None:
                 if not node.next.threaded:
@@ -187,5 +187,6 @@ class Rows:
             await visit.end(error)
         except BaseException as later:
             error = later
+        self.frame.equip()
         self.frame.unsettled += 1
         self.frame.jobs.ended_inline(visit, error, before)

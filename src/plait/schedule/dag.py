@@ -70,6 +70,8 @@ class Dag(Schedule):
                 if len(out) == 1 and not soles[0][2] and self.eager:
                     straight[node] = soles[0][1]
         self.straight = straight
+        self.is_tree = not self.laps and not any(self.sends)
+        """Whether no two ways ever meet."""
         self.soles += [[]] * len(self.laps)
 
     def open(self) -> Channels:
@@ -164,6 +166,8 @@ class DagChannels(Channels):
         super().__init__()
         self.dag = dag
         self.found = self.ready
+        if dag.is_tree:  # which has no use for the rest, and each object shows when thousands of runs wait at once
+            return
         self.inboxes: dict[int, dict[int, Any]] = {}
         self.held: dict[int, dict[int, tuple[int, Any]]] = {}
         self.triggered: dict[int, None] = {}  # an empty set is three times the size
@@ -173,19 +177,19 @@ class DagChannels(Channels):
 
     @property
     def in_step(self) -> bool:
-        return bool(self.unsettled)
+        return not self.dag.is_tree and bool(self.unsettled)
 
     def report(self, node: int, output: Any, chosen: Collection[int]) -> None:
         # This runs for every node, so it is flat: each call of a helper would add a tenth to the cost of a node.
-        dag, inboxes = self.dag, self.inboxes
+        dag = self.dag
         for link, target, conditional, slot, triggers in dag.sends[node]:
             if not conditional or target in chosen:
                 if slot is not None:
                     self.held.setdefault(target, {})[slot] = link, output
-                elif target in inboxes:
-                    inboxes[target][link] = output
+                elif target in self.inboxes:
+                    self.inboxes[target][link] = output
                 else:
-                    inboxes[target] = {link: output}
+                    self.inboxes[target] = {link: output}
                 if triggers:
                     self.triggered[target] = None
 
