@@ -105,6 +105,17 @@ async def test_the_short_ways_give_what_the_long_way_gives(seed):
     assert await outcome(asyncio.to_thread(app.sync.invoke, given)) == expected
 
 
+@pytest.mark.parametrize("node", [plain, waiting])
+@pytest.mark.parametrize("max_steps", range(1, 7))
+async def test_the_short_way_round_a_loop_meets_the_step_limit_where_the_long_way_does(node, max_steps):
+    calls = []
+    app = looping([(node, {}), (lambda fields: calls.append(fields) or fields, {})], laps=4)
+    expected = await outcome(app.bind(store=MemoryStore()).invoke({"number": 1}, max_steps=max_steps))
+    assert len(calls) == min(max_steps, 4)
+    assert await outcome(app.invoke({"number": 1}, max_steps=max_steps)) == expected
+    assert len(calls) == 2 * min(max_steps, 4)
+
+
 async def test_def_nodes_in_a_row_or_a_loop_share_one_trip_to_a_thread(monkeypatch):
     trips, submit = [], threads.submit
     monkeypatch.setattr(threads, "submit", lambda work: trips.append(work) or submit(work))

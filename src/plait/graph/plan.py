@@ -73,8 +73,11 @@ class PlanNode:
     """Its function, if running the node is nothing but calling that with a value."""
     threaded = False
     """Whether it is a brisk `def` whose whole visit can be made in a thread."""
-    next: PlanNode | None = None
-    """The brisk node whose input is this one's output as it stands, and which alone gets it."""
+    next: tuple[PlanNode | None, PlanNode | None] = (None, None)
+    """Like `brisk`, the brisk node that alone gets this one's output, as its input, if the branches choose `onward`."""
+    onward: Sequence[int] = ()
+    steps = 0
+    """How many steps begin on the way to `next`."""
     mapped: Form | None = None
     """The form of the method of its own that it last gave to `ctx.map`."""
     chooses_at_once = False

@@ -13,10 +13,15 @@ def mark_shortcuts(plan: Plan) -> None:
         if len(node.branches) == 1:
             condition = node.branches[0].condition
             node.chooses_at_once = _is_plain_def(condition) and condition.positional
-    for index, following in plan.schedule.straight.items():
-        node, successor = plan.nodes[index], plan.nodes[following]
-        if successor.direct and all(successor.brisk) and not node.branches:
-            node.next = successor
+    for index, onward in plan.schedule.straight.items():
+        link = plan.topology.links[onward.link]
+        node, successor = plan.nodes[index], plan.nodes[link.target]
+        if successor.direct:
+            joined, streamed = successor.brisk
+            node.next = successor if joined else None, successor if streamed else None
+            node.steps = onward.steps
+            if node.branches:
+                node.onward = [link.target] if link.conditional else []
 
 
 def _mark(node: PlanNode, has_via: bool) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from plait.graph.plan import PlanNode
@@ -65,7 +66,7 @@ class Rows:
     async def run(self, node: Any, value: Any, arrivals: Arrivals | None) -> None:
         """This is the hot loop, so it is flat."""
         CURRENT.set(self)
-        frame, fresh, is_bare = self.frame, copy_context, self.frame.is_bare
+        frame, fresh, is_bare, streaming = self.frame, copy_context, self.frame.is_bare, self.scope.streaming
         before, due = cancels(), monotonic() + SLICE_S
         while True:
             self.node = node
@@ -102,14 +103,23 @@ class Rows:
                     return None
                 due = monotonic() + SLICE_S if due else now + SLICE_S
             if node is not None:
-                if node.next is not None:
-                    node, arrivals = node.next, None
+                following = node.next[streaming]
+                if following is not None and chosen == node.onward and (not node.steps or self._count_steps(node)):
+                    node, arrivals = following, None
                     continue
                 self._report(node, value, chosen)
             if (entry := take_lone(frame)) is None:
                 self.node = None
                 return None
             node, value, arrivals = entry
+
+    def _count_steps(self, node: PlanNode) -> bool:
+        """False if the way to the next node would pass the limit, which the long way then reports."""
+        channels = self.frame.channels
+        if channels.steps + node.steps > self.frame.limit:
+            return False
+        channels.steps += node.steps
+        return True
 
     def _report(self, node: PlanNode, output: Any, chosen: Collection[int]) -> None:
         channels = self.frame.channels
@@ -166,14 +176,13 @@ class Rows:
                 visit.closed, self.visit = True, None
             if self.stopped or self.frame.has_failed:
                 return node, value, None
-            if node.next is not None:
-                if not node.next.threaded:
-                    return node, value, None
-                node, arrivals = node.next, None
-                continue
-            chosen = route_at_once(self.scope, node, self.frame.visit, value) if node.branches else []
-            if not isinstance(chosen, list):
+            chosen: Any = route_at_once(self.scope, node, self.frame.visit, value) if node.branches else ()
+            if isinstance(chosen, CoroutineType):
                 return None, None, partial(self._report_later, node, value, chosen)
+            following = node.next[self.scope.streaming]
+            if following and following.threaded and chosen == node.onward and self._count_steps(node):
+                node, arrivals = following, None
+                continue
             self._report(node, value, chosen)
             if (entry := take_lone(self.frame, threaded=True)) is None:
                 return None, None, None

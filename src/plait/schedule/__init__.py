@@ -2,6 +2,19 @@
 
 from plait.schedule.dag import Dag
 from plait.schedule.pregel import Pregel
-from plait.schedule.protocol import SINK, SOURCE, Arrivals, Channels, Link, Mode, Refusal, Schedule, Topology
+from plait.schedule.protocol import SINK, SOURCE, Arrivals, Channels, Link, Mode, Onward, Refusal, Schedule, Topology
 
-__all__ = ["SINK", "SOURCE", "Arrivals", "Channels", "Dag", "Link", "Mode", "Pregel", "Refusal", "Schedule", "Topology"]
+__all__ = [
+    "SINK",
+    "SOURCE",
+    "Arrivals",
+    "Channels",
+    "Dag",
+    "Link",
+    "Mode",
+    "Onward",
+    "Pregel",
+    "Refusal",
+    "Schedule",
+    "Topology",
+]

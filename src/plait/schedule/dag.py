@@ -19,7 +19,7 @@ from typing import Any
 
 from plait.schedule.causes import Causes
 from plait.schedule.loops import Nest
-from plait.schedule.protocol import Arrivals, Channels, Refusal, Schedule, Topology
+from plait.schedule.protocol import Arrivals, Channels, Onward, Refusal, Schedule, Topology
 from plait.schedule.shapes import Shapes, endless_cycles, listed
 from plait.schedule.walks import cycles, is_acyclic
 
@@ -68,11 +68,28 @@ class Dag(Schedule):
             if soles:
                 self.after[node] = [member for member in self.after[node] if member in after]
                 if len(out) == 1 and not soles[0][2] and self.eager:
-                    straight[node] = soles[0][1]
+                    straight[node] = Onward(soles[0][0])
         self.straight = straight
+        for lap in self.laps.values() if self.eager and not self.refusals else ():
+            straight |= self._ring(lap)
         self.is_tree = not self.laps and not any(self.sends)
         """Whether no two ways ever meet."""
         self.soles += [[]] * len(self.laps)
+
+    def _ring(self, lap: Lap) -> dict[int, Onward]:
+        """The way round a loop that is one row of nodes. A lap of it leaves the channels as they were."""
+        links, incoming, outgoing = self.topology.links, self.topology.incoming, self.topology.outgoing
+        ring = {}
+        for node in lap.nodes:
+            inside = [index for index in outgoing[node] if links[index].target in lap.nodes]
+            if len(inside) != 1 or not all(links[index].conditional for index in outgoing[node] if index != inside[0]):
+                return {}
+            target = links[inside[0]].target
+            is_head = lap.firsts == [target]
+            if not (is_head or len(incoming[target]) == 1) or any(index in self.slots for index in incoming[target]):
+                return {}
+            ring[node] = Onward(inside[0], steps=int(is_head))
+        return ring if all(onward.link in self.triggers for onward in ring.values()) and not lap.strays else {}
 
     def open(self) -> Channels:
         return DagChannels(self) if self.eager else BarrierChannels(self)
@@ -95,7 +112,7 @@ class Dag(Schedule):
         """Lay the graph out in levels."""
         nest = Nest(self.topology)
         self.back = nest.back
-        self.laps = {loop.number: Lap() for loop in nest.loops}
+        self.laps = {loop.number: Lap(loop.nodes) for loop in nest.loops}
         size = len(self.topology.names) + len(nest.loops)
         self.after, self.waits = [[] for _ in range(size)], [0] * size
         for index in range(len(self.topology.links)):
@@ -148,7 +165,8 @@ class Dag(Schedule):
 class Lap:
     """What the channels need to know of one loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: Collection[int]) -> None:
+        self.nodes = nodes
         self.firsts: list[int] = []
         self.lasts = 0
         self.doors: set[int] = set()

@@ -53,6 +53,14 @@ Arrivals = list[tuple[int, Any]]
 """What has reached a node: each link that was taken, with its source's output, in the order of the links."""
 
 
+class Onward(NamedTuple):
+    """A link that, if it alone is taken, is all that its target waits for and all that it gets."""
+
+    link: int
+    steps: int = 0
+    """How many steps begin on the way."""
+
+
 class Channels(ABC):
     """The state of one run."""
 
@@ -85,8 +93,8 @@ class Schedule(ABC):
     refusals: Sequence[Refusal] = ()
     cyclic = False
     """Whether a node can run more than once, so that a run needs `max_steps`."""
-    straight: Mapping[int, int] = {}
-    """Nodes whose report would do nothing but make one other node ready, by its only link. The driver may skip it."""
+    straight: Mapping[int, Onward] = {}
+    """Nodes whose report may do nothing but make one other node ready. The driver may then skip it."""
     held: Collection[int] = ()
     """Links whose value stays from one run of the target to the next, until a newer value replaces it."""
 
