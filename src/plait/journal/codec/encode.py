@@ -34,7 +34,8 @@ SHORT_TEXT = 128
 PAGE = 4096
 """Longer text is cut into pages, so that a text which grows shares the full ones with its earlier versions."""
 
-_NUMBERS = frozenset({type(None), bool, int, float})
+_OWN_NODES = frozenset({type(None), bool, float})
+_NUMBERS = _OWN_NODES | {int}
 _FLAT = _NUMBERS | {str}
 
 
@@ -182,7 +183,7 @@ class Encoder:
         start = len(node)
         try:
             for part in parts:
-                node.append(part if part is None else self.encode(part, short))
+                node.append(part if type(part) in _OWN_NODES else self.encode(part, short))
         except Refusal as refusal:
             refusal.place.append(step(len(node) - start))
             raise

@@ -161,6 +161,8 @@ class _Record(Form):
             except AttributeError:
                 pass
         found = self.attributes(value)
+        if tuple(found) == self.fields:
+            return (), tuple(found.values())
         values = [found.pop(name, Absent) for name in self.fields]
         extras = tuple(sorted(found.keys() - self.derived)) if found else ()
         return extras, (*values, *map(found.get, extras))

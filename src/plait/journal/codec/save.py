@@ -17,7 +17,10 @@ from plait.journal.codec.table import Earlier, Table, pack
 
 _INLINE = 64
 """A node of fewer bytes stays in its container's row."""
-_WORTH_REMEMBERING = 256
+_WORTH_REMEMBERING = 96
+"""The size of an instance with four fields."""
+_ENTRY = 256
+"""What it weighs to remember anything."""
 
 
 class Saver(Encoder):
@@ -45,7 +48,7 @@ class Saver(Encoder):
         key = self.classes, form, extras
         if not (node := self.recent.get(key)):
             node = [REF, self._shape_row(form, extras)]
-            self.recent.put(key, node, _WORTH_REMEMBERING)
+            self.recent.put(key, node, _ENTRY)
         return node
 
     def _shape_row(self, form: Form, extras: Names) -> int:
@@ -84,7 +87,7 @@ class Saver(Encoder):
         elif size > _WORTH_REMEMBERING:
             # The entry holds the value, so that no other can take its id. Large parts have entries of their own.
             weight = min(size, PAGE) + (PART_SIZE * len(value) if type(value) in (tuple, frozenset) else 0)
-            self.recent.put(key, (value, node, size, height, ()), weight)
+            self.recent.put(key, (value, node, size, height, ()), _ENTRY + weight)
         return node
 
     def instance(self, value: Any, form: Form) -> Node:
@@ -109,9 +112,15 @@ class Saver(Encoder):
     def _follow(self, kind: Kind, items: tuple[Any, ...]) -> Node:
         """Encode a long sequence, going on from the last one that began with the same objects."""
         key = self.classes, kind.tag, *map(id, items[:8])
-        trail: Trail = self.recent.pop(key) or Trail([kind.tag])
-        self.recent.pop((self.classes, trail.ref))
+        trail: Trail = self.recent.get(key) or Trail([kind.tag])
         trail.rewind(items)
+        if trail.marks[-1][0] == len(items) == len(trail.items):
+            self.count(*trail.marks[-1][3:])
+            self.watches += [(trail.views, trail.seen)] if trail.views else []
+            self.recent.get((self.classes, trail.ref))  # which keeps it from ageing
+            return [REF, trail.ref]
+        self.recent.pop(key)
+        self.recent.pop((self.classes, trail.ref))
         kept = trail.marks[-1][0] + 1
         earlier = Earlier(trail.ref, kept, trail.node[kept:]) if trail.ref else None
         if not earlier or earlier.rest:
@@ -154,10 +163,11 @@ class Saver(Encoder):
                 height = self.deepest - len(self.open)
                 trail.marks.append((index + 1, seen_count, view_count, self.size - origin, height))
             packed = pack(trail.node[kept + 1 :])
-        new = self.watches[watched:]
-        del self.watches[watched:]
-        trail.views = views + tuple(chain.from_iterable(watch[0] for watch in new))
-        trail.seen = seen + tuple(chain.from_iterable(watch[1] for watch in new))
+        if new := self.watches[watched:]:
+            del self.watches[watched:]
+            views += tuple(chain.from_iterable(watch[0] for watch in new))
+            seen += tuple(chain.from_iterable(watch[1] for watch in new))
+        trail.views, trail.seen = views, seen
         return packed
 
 
