@@ -1,11 +1,15 @@
 """Loads the fixtures in `tests/support`, keeps keys away from every test, and reads the PLAIT_TEST_* switches."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 pytest_plugins = [f"tests.support.{file.stem}" for file in sorted(Path(__file__).with_name("support").glob("[!_]*.py"))]
+
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,7 @@ def pgbouncer(server_url):
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
         )
-        with _serving([program, "pgbouncer.ini"], folder, at_port(server_url, port), signal.SIGQUIT) as url:
+        with _serving([program, "pgbouncer.ini"], folder, at_port(server_url, port), signal.SIGKILL) as url:
             yield url
 
 
