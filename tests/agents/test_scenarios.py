@@ -19,7 +19,7 @@ from plait.testing import ScriptedModel, Stall
 from plait.tools import tool
 from plait.tools.mcp import MCPTools
 from tests.agents.kit import Fuse, Gate, add, ask, assert_answered, call, calls, paused, told
-from tests.support.provider import Cut, Events, Held, Provider, delta
+from tests.support.provider import Cut, Events, Held, Provider, Response, delta
 
 QUICK = retry(delay=0)
 ADD = ToolCall("1", "add", '{"a": 1, "b": 2}')
@@ -184,7 +184,7 @@ async def test_after_a_cancel_in_mid_thought_no_unsigned_thinking_is_sent(provid
 
 
 async def test_signed_thinking_skips_a_backup_provider_and_returns_to_its_own(provider, store):
-    provider.script(Message.assistant(Reasoning("Sum them", "", "signed"), [ADD]), Cut("Lost"), "Bye")
+    provider.script(Message.assistant(Reasoning("Sum them", "", "signed"), [ADD]), Response(503), "Bye")
     with Provider() as backup:
         backup.script("It is 3")
         middleware = [fallback(backup.model())]

@@ -340,6 +340,15 @@ def test_a_loop_reuses_one_connection_and_closes_it_when_it_ends(provider, proto
     gc.collect()  # an unclosed socket would warn
 
 
+async def test_a_kept_connection_that_turns_out_closed_is_replaced_but_a_new_one_is_not(provider, protocol):
+    provider.script("one", Cut("unread"), "two", Cut("unread"), Cut("lost"), "never asked for")
+    model = provider.model(protocol)
+    assert [(await model.invoke("Hi")).text for _ in range(2)] == ["one", "two"]
+    with pytest.raises(UnavailableError, match="broke"):
+        await model.invoke("Hi")
+    assert (len(provider.requests), provider.connections) == (5, 3)
+
+
 async def test_closing_a_stream_early_closes_its_connection_and_leaves_no_task(provider, protocol):
     provider.script(Held("one two three", after=3))
     async with provider.model(protocol).stream("hi") as stream:

@@ -7,6 +7,7 @@ much, and a client can be used on only one loop.
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from io import BytesIO
+from time import monotonic
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -15,6 +16,9 @@ import httpx2
 
 _PROTOCOL_HEADERS = ("host", "accept", "accept-encoding", "content-type", "content-length", "anthropic-version")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+_UNREAD_S = 2
+"""A kept connection that closes later than this, with no answer, may have had its request worked on and billed."""
 
 
 class SharedConnections(httpx2.AsyncClient):
@@ -41,27 +45,45 @@ class _Transport(httpx2.AsyncBaseTransport):
         self._proxies = getproxies()  # aiohttp's trust_env would also send the passwords in ~/.netrc
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        """A server may close a kept connection just as it is used again, as llama.cpp does after each stream."""
+        began = monotonic()
+        while True:
+            reused: list[object] = []
+            try:
+                response = await self._send(request, reused)
+            except (*_FAILURES, ValueError) as error:
+                if not (reused and isinstance(error, _CLOSED) and monotonic() < began + _UNREAD_S):
+                    raise _translated(error) from None
+            else:
+                return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+
+    async def _send(self, request: httpx2.Request, reused: list[object]) -> aiohttp.ClientResponse:
         url, limits = request.url, request.extensions["timeout"]
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
         if proxy and "://" not in proxy:
             proxy = f"http://{proxy}"
-        try:
-            async with aiohttp.ClientSession(
-                connector=await _pool(), connector_owner=False, cookie_jar=aiohttp.DummyCookieJar()
-            ) as session:
-                response = await session.request(
-                    request.method,
-                    str(url.copy_with(userinfo=b"") if url.userinfo else url),  # a password is in a header by now
-                    headers=request.headers.multi_items(),
-                    data=BytesIO(request.content),  # aiohttp warns of plain bytes over 1 MiB
-                    proxy=None if not proxy or proxy_bypass(url.netloc.decode()) else proxy,
-                    timeout=aiohttp.ClientTimeout(connect=limits["connect"], sock_read=limits["read"]),
-                    allow_redirects=False,
-                    auto_decompress=False,
-                )
-        except (*_FAILURES, ValueError) as error:
-            raise _translated(error) from None
-        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+        async with aiohttp.ClientSession(
+            connector=await _pool(), connector_owner=False, cookie_jar=aiohttp.DummyCookieJar(), trace_configs=[_TRACE]
+        ) as session:
+            return await session.request(
+                request.method,
+                str(url.copy_with(userinfo=b"") if url.userinfo else url),  # a password is in a header by now
+                headers=request.headers.multi_items(),
+                data=BytesIO(request.content),  # aiohttp warns of plain bytes over 1 MiB
+                proxy=None if not proxy or proxy_bypass(url.netloc.decode()) else proxy,
+                timeout=aiohttp.ClientTimeout(connect=limits["connect"], sock_read=limits["read"]),
+                allow_redirects=False,
+                auto_decompress=False,
+                trace_request_ctx={"reused": reused},
+            )
+
+
+async def _note_reuse(_: aiohttp.ClientSession, context: Any, event: object) -> None:
+    context.trace_request_ctx["reused"].append(event)
+
+
+_TRACE = aiohttp.TraceConfig()
+_TRACE.on_connection_reuseconn.append(_note_reuse)
 
 
 class _Body(httpx2.AsyncByteStream):
