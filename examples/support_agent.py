@@ -52,9 +52,9 @@ def build(model: ChatModel, store: Store) -> Agent:
 
 def approves(question: Interrupt) -> bool:
     shown = printable(f"{question.info['tool']} {json.dumps(question.info['arguments'])}")
-    print(f"Allow {shown}? [y/N]", flush=True)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's own would let input() go on waiting
     try:
+        print(f"Allow {shown}? [y/N]", flush=True)
         return input().strip().lower() == "y"
     finally:
         signal.signal(signal.SIGINT, usual)

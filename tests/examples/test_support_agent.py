@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -55,7 +55,10 @@ def test_ctrl_c_decides_nothing_and_a_refusal_pays_nothing(support, provider):
     provider.script(Message.assistant("", [ToolCall("1", "refund_order", '{"number": 7}')]), "Sorry.")
     with support(provider.url, "Refund order 7.") as first:
         until_asked(first)
-        first.send_signal(signal.SIGINT)
+        while first.poll() is None:  # Python overlooks a signal that comes just as it begins to read
+            first.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                first.wait(10)
         assert first.stderr.read() == "Stopped. Run it again to go on.\n"
     with support(provider.url) as second:
         assert second.communicate("n\n") == (f"{QUESTION}Customer: Refund order 7.\nAgent: Sorry.\n", "")
