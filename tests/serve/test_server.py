@@ -10,6 +10,7 @@ import pytest
 
 from plait.errors import UsageError
 from plait.serve import serve
+from plait.stores import PostgresStore
 
 TOKEN = "0123456789abcdef"
 
@@ -100,6 +101,10 @@ async def test_on_sigterm_a_run_stops_at_a_safe_point_and_another_server_goes_on
     one.terminate()
     while (await first.get("/health")).status_code != 503:
         pass
+    async with PostgresStore(postgres_url) as store:
+        while not store.heads([run["run_id"]])[0].signals:  # the request to pause goes through the store
+            await asyncio.sleep(0.001)
+    await first.get("/health")
     (tmp_path / "go").touch()
     assert [data["status"] async for _, data in events] == ["queued"]
     assert (await second.outcome(run["run_id"]))["output"] == "x123"
