@@ -1,5 +1,5 @@
-# Every target sets up what it needs in .venv. All that a machine must have is Python 3.11 or later, and make.
-PYTHON ?= python3
+# Every target sets up what it needs in .venv. All that a machine must have is make, and the Python in .python-version.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(VENV) --constraint constraints.txt --editable ".[all]" --group
@@ -26,7 +26,7 @@ bench: $(VENV)/.peers $(VENV)/.test
 	$(BIN)/python -m bench $(ARGS)
 
 constraints: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml --extra all \
+	$(BIN)/uv pip compile --quiet --universal --upgrade --python-version 3.14 --no-header --no-annotate pyproject.toml --extra all \
 		--group test --group lint --group docs --group peers --output-file constraints.txt
 
 $(BIN)/uv:

@@ -98,7 +98,7 @@ def main() -> None:
             asyncio.run(converse(build(model, store), args.messages))
     except (PlaitError, local_model.LocalModelError) as error:
         sys.exit(printable(f"Error: {error.__cause__ if isinstance(error, NodeRunError) else error}"))
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         sys.exit("Stopped. Run it again to go on.")
 
 

@@ -2,9 +2,9 @@
 
 import sys
 from pathlib import Path
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
-Size: TypeAlias = Literal["135M", "360M", "1.7B"]
+Size = Literal["135M", "360M", "1.7B"]
 SIZES: tuple[Size, ...] = get_args(Size)
 
 _DOWNLOADS = {"135M": "270 MB", "360M": "720 MB", "1.7B": "3.4 GB"}

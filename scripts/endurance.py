@@ -122,7 +122,7 @@ async def one_run(app: Runnable[str, str], agent: Agent, fate: str, delay: float
         await disturb(app, run_id, fate, delay)
     except Paused as pause:
         answers = {each.id: True for each in pause.interrupts if each.kind == "dynamic"}
-    except (NodeRunError, RunTimeoutError):
+    except NodeRunError, RunTimeoutError:
         assert fate in ("fail", "time out")
     try:
         while (await app.runs.info(run_id)).owned:  # a dropped stream is closed soon, not at once

@@ -61,7 +61,7 @@ async def compare(suite: ModuleType, cases: list[Case], store: PostgresStore, ad
 
     with patch.object(suite, "build", lambda graph, *_, **__: remotes[id(graph)]):
         async with Worker(apps, address):
-            failed = sum(await asyncio.gather(*map(check, cases, forms, local, counts)))
+            failed = sum(await asyncio.gather(*map(check, cases, forms, local, counts, strict=False)))
     pauses = sum(len(seen["pauses"]) for seen in local)
     print(f"remote conformance: {len(cases) - failed} the same, {failed} different, with {pauses} pauses")
     return failed

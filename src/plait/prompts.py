@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from plait.errors import PlaitError, UsageError, needs_extra, suggest
 from plait.messages import Message
@@ -12,7 +12,7 @@ from plait.runtime import Component, Context
 
 __all__ = ["History", "Prompt", "PromptError"]
 
-_Render: TypeAlias = Callable[[Mapping[str, Any]], str]
+type _Render = Callable[[Mapping[str, Any]], str]
 _ROLES = {"system": Message.system, "user": Message.user, "assistant": Message.assistant}
 
 

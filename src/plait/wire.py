@@ -6,15 +6,13 @@ Private values stand in that data as `{"absent": "private"}`.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any, NewType, cast
 
 from msgspec import to_builtins
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from pydantic._internal import _generate_schema
 from pydantic_core import ErrorDetails, from_json
 
 from plait.annotations import FieldError, field_type
@@ -86,9 +84,8 @@ class Parser:
     def __init__(self, annotation: Any, name: str = "input", *, max_bytes: int = MAX_BYTES) -> None:
         self.name, self.max_bytes = name, max_bytes
         try:
-            with _any_typed_dict():
-                # pydantic takes a config for a NewType, and not for a bare dataclass or TypedDict.
-                self.adapter = TypeAdapter[Any](cast(Any, NewType("Value", annotation)), config=_CONFIG)
+            # pydantic takes a config for a NewType, and not for a bare dataclass or TypedDict.
+            self.adapter = TypeAdapter[Any](cast(Any, NewType("Value", annotation)), config=_CONFIG)
         except PydanticUserError as error:
             raise UsageError(f"{annotation!r} cannot be read from JSON: {error.message}") from None
 
@@ -125,17 +122,6 @@ class Parser:
         if all(fault["type"].endswith("_type") for where, fault in placed if where == place):
             sentence += _instead(reduce(getitem, place, data))
         return InputError(field.removeprefix(".") or whole, sentence)
-
-
-@contextmanager
-def _any_typed_dict() -> Iterator[None]:
-    """On Python 3.11 pydantic refuses `typing.TypedDict`, since its bases cannot be found. Its fields are all there."""
-    before = getattr(_generate_schema, "_SUPPORTS_TYPEDDICT", True)
-    _generate_schema._SUPPORTS_TYPEDDICT = True
-    try:
-        yield
-    finally:
-        _generate_schema._SUPPORTS_TYPEDDICT = before
 
 
 def _place(data: Any, fault: ErrorDetails) -> list[str | int]:

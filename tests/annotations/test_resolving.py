@@ -237,13 +237,7 @@ class Box[T]:
 
 @pytest.mark.parametrize("header", ["", "from __future__ import annotations"])
 def test_type_statements_and_parameters(load, header):
-    if sys.version_info < (3, 12):
-        source = "from typing import *\nT = TypeVar('T')\nJson = Union[int, list['Json']]\nMany = list[T]\n"
-        source += "def first(items: Many[T], json: 'Json', broken: 'Missing') -> T: ...\n"
-        source += "class Box(Generic[T]):\n    item: T"
-    else:
-        source = NEW_SYNTAX
-    module = load(f"{header}\n{source}")
+    module = load(f"{header}\n{NEW_SYNTAX}")
     signature = read_signature(module.first)
     assert [show_type(each.type) for each in signature.parameters] == ["list[T]", "int | list[Any]", "Any"]
     assert isinstance(signature.returns, TypeVar)
@@ -266,8 +260,8 @@ def make():
 """
 
 
-def test_lazy_annotations_survive_a_missing_name(load):
-    lazy = sys.version_info >= (3, 14)
+@pytest.mark.parametrize("lazy", [True, False])
+def test_lazy_annotations_survive_a_missing_name(load, lazy):
     local, fn, data, keys = load(LAZY if lazy else f"from __future__ import annotations{LAZY}").make()
     signature = read_signature(fn)
     assert [(each.type, each.streams) for each in signature.parameters] == [

@@ -150,7 +150,7 @@ async def test_a_running_total_of_usage_is_counted_once(provider):
 
 @dataclass
 class Tree:
-    children: "list[Tree]"
+    children: list[Tree]
     default: int = 0
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 from inspect import signature
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from plait.agents.graph import Hook, Input, Instructions, Recipe
 from plait.agents.state import AgentState, Outcome
@@ -14,17 +14,10 @@ from plait.middleware import Middleware, retry
 from plait.models import ChatModel
 from plait.runtime import Binding, Runnable
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=Message)
-else:
-    T = TypeVar("T")
-
 _RETRY = retry()
 
 
-class Agent(Runnable[Input, T]):
+class Agent[T = Message](Runnable[Input, T]):
     """Calls `model`, runs the `tools` that it asks for, and calls it again, until a reply has no calls.
 
     The input is a user's text, or messages. The output is that last reply, or the result of a tool that has

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import isawaitable
-from typing import Any, TypeAlias
+from typing import Any
 
 from plait import END, START, Graph
 from plait.agents import steps
@@ -19,9 +19,9 @@ from plait.middleware import Middleware
 from plait.models import ChatModel, InvalidOutputError, OutputType
 from plait.runtime import Context, Runnable
 
-Input: TypeAlias = str | Message | list[Message]
-Hook: TypeAlias = Callable[..., Any]
-Instructions: TypeAlias = str | Callable[[Context[AgentState]], str | Awaitable[str]]
+Input = str | Message | list[Message]
+type Hook = Callable[..., Any]
+type Instructions = str | Callable[[Context[AgentState]], str | Awaitable[str]]
 
 
 @dataclass

@@ -9,15 +9,13 @@ import os
 import sys
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from plait import Chain
 from plait.errors import PlaitError, RunExistsError, UnknownRunError, UsageError
 from plait.runtime import Resume, Runnable
 from plait.stores import RunInfo
-
-In = TypeVar("In")
 
 _WAITS, _PREEMPTS = "inbox:", "inbox!"
 
@@ -40,7 +38,7 @@ class Letter(NamedTuple):
         return self.id.startswith(_PREEMPTS)
 
 
-class Inbox(Generic[In]):
+class Inbox[In]:
     def __init__(self, app: Runnable[In, Any], conversation: str, capacity: int) -> None:
         self._turns, self._conversation, self._capacity = app.runs, conversation, capacity
         self._name = _WAITS + conversation

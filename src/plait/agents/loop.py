@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from plait.agents.inbox import Inbox, Letter
 from plait.errors import (
@@ -26,9 +26,6 @@ from plait.events import Event, Result
 from plait.runtime import Resume, Runnable, Settings
 from plait.stores import RunInfo
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 When = Literal["idle", "turn", "safe_point", "now"]
 """When a loop stops, from the latest to the soonest."""
 
@@ -38,7 +35,7 @@ _NOT_ITS_FAULT = ("CancelledError", "StoreError", "LeaseLostError")
 
 
 @dataclass(frozen=True)
-class Turn(Generic[In, Out]):
+class Turn[In, Out]:
     """How a turn ended. One that is `"paused"` comes again once somebody has resumed its run."""
 
     run_id: str
@@ -56,7 +53,7 @@ class _Wish:
     grace: float | None
 
 
-class TurnLoop(Generic[In, Out]):
+class TurnLoop[In, Out]:
     """A durable inbox for one conversation of any `Runnable` that has a store. `async for turn in loop` works it off.
 
     Any number of processes may push and iterate. Each message is answered by one run, which goes on where it was if
@@ -117,7 +114,7 @@ class TurnLoop(Generic[In, Out]):
             self._news.clear()
             try:
                 turn = await self._next()
-            except (RunBusyError, RunExistsError, UnknownRunError):  # another process has it, or died a moment ago
+            except RunBusyError, RunExistsError, UnknownRunError:  # another process has it, or died a moment ago
                 turn, worked = None, monotonic()
             else:
                 if turn is not None:

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from plait.agents.history import repair
 from plait.errors import GraphRunError, UsageError
 from plait.messages import Message, Usage
 from plait.runtime import Context
-
-T = TypeVar("T")
 
 Limit = Literal["max_turns", "max_tokens", "max_tool_calls", "max_corrections"]
 
@@ -71,7 +69,7 @@ class AgentState(Meter):
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[T]):
+class Outcome[T]:
     """How a run of an agent ended."""
 
     __plait_stored__ = "plait.Outcome"

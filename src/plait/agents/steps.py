@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from plait import concat
 from plait.agents.history import repair
@@ -15,8 +15,6 @@ from plait.messages import Message, ToolCall, Usage
 from plait.models import ChatModel, ModelError, ToolSpec
 from plait.runtime import Component, Context, Endpoint, Reply
 from plait.tools import ToolsNode
-
-S = TypeVar("S")
 
 _ended: ContextVar[set[str | None]] = ContextVar("ended")
 """The ids of a turn's replies that have ended. Such a reply is no draft: it may have failed, or been rejected."""
@@ -63,7 +61,7 @@ class Model(Component[list[Message], Message]):
 
     kind = "model"
 
-    def __init__(self, model: ChatModel, tools: "Tools", schema: Mapping[str, Any] | None) -> None:
+    def __init__(self, model: ChatModel, tools: Tools, schema: Mapping[str, Any] | None) -> None:
         if not isinstance(model, ChatModel):
             raise UsageError(f"an agent's model is a ChatModel, such as OpenAIChat(name), not {model!r:.60}")
         self.name, self.attributes = model.name, model.attributes
@@ -126,7 +124,7 @@ def _pay(usage: Usage | None, ctx: Context[Meter]) -> None:
         _anew(ctx.states, add)  # the agents around this one pay too
 
 
-def _anew(call: Callable[[Callable[[S], None]], object], change: Callable[[S], None]) -> None:
+def _anew[S](call: Callable[[Callable[[S], None]], object], change: Callable[[S], None]) -> None:
     """Make a change that belongs to this attempt. Those of a node's earlier attempts are on record, and come first."""
     made = False
 
@@ -149,7 +147,7 @@ def keeping_drafts(next: Endpoint) -> Callable[[Any, Context[AgentState]], Any]:
             async for chunk in reply:
                 chunks.append(chunk)
                 yield chunk
-        except (asyncio.CancelledError, GeneratorExit):
+        except asyncio.CancelledError, GeneratorExit:
             if chunks and chunks[-1].id not in ended:
                 draft = concat(chunks).as_incomplete()
                 _anew(ctx.state, lambda state: setattr(state, "unfinished", [draft]))

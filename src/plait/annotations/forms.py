@@ -7,13 +7,11 @@ from functools import lru_cache, wraps
 from types import GenericAlias, NoneType, UnionType
 from typing import Any, Literal, Never, TypeVar, Union, cast, get_args, get_origin
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 CACHE_SIZE = 4096
 """Every cache has a bound, so that a program which keeps making classes and functions does not grow."""
 
 
-def cached(function: F) -> F:
+def cached[F: Callable[..., Any]](function: F) -> F:
     """Remember the results of a function of types, some of which cannot be hashed."""
     remembered = lru_cache(CACHE_SIZE)(function)
 

@@ -10,6 +10,7 @@ import ast
 import builtins
 import sys
 import typing
+from annotationlib import Format, get_annotations
 from collections import abc
 from contextlib import suppress
 from functools import lru_cache
@@ -51,15 +52,10 @@ def _plain(cls: Any) -> Any:
 
 def written_annotations(owner: Any) -> abc.Mapping[str, Any]:
     """The annotations that a function or a class has itself, not yet resolved."""
-    if sys.version_info >= (3, 14):
-        try:
-            return getattr(owner, "__annotations__", {})
-        except Exception:  # They are evaluated now, and one name that is missing fails them all.
-            import annotationlib
-
-            return annotationlib.get_annotations(owner, format=annotationlib.Format.STRING)
-    found = vars(owner).get("__annotations__") if isinstance(owner, type) else owner.__annotations__
-    return found if isinstance(found, dict) else {}
+    try:
+        return getattr(owner, "__annotations__", {})
+    except Exception:  # They are evaluated now, and one name that is missing fails them all.
+        return get_annotations(owner, format=Format.STRING)
 
 
 class Scope:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import weakref
+from annotationlib import Format
 from collections import abc
 from contextlib import suppress
 from types import FunctionType, MethodType, NoneType
@@ -176,13 +176,8 @@ def _of_class(cls: Any) -> _Shape:
     if cls.__module__ == "builtins":  # `reversed(x)`, for one, is not always a `reversed`.
         return _OPAQUE._replace(returns=Any if issubclass(cls, abc.Iterator) else cls)
     try:
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format
-
-            signature = inspect.signature(cls, annotation_format=Format.FORWARDREF)
-        else:
-            signature = inspect.signature(cls)
-    except (ValueError, TypeError):
+        signature = inspect.signature(cls, annotation_format=Format.FORWARDREF)
+    except ValueError, TypeError:
         return _OPAQUE._replace(returns=cls)
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base) or "__new__" in vars(base))
     return _of_signature(signature, cls if hasattr(cls, "__signature__") else owner)._replace(returns=cls)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args
 
 from plait.annotations import bind, resolve
 from plait.callbacks import GLOBAL
@@ -17,22 +17,12 @@ from plait.runtime.selectors import Assigned, assigned
 from plait.runtime.wiring import wiring_of
 from plait.schedule import Mode
 
-A = TypeVar("A")
-B = TypeVar("B")
-
 _CALLS = {*CALL_METHODS, "events", "sync", "submit", "runs", "bind", "describe"}
 
 NodeRef = str | Node[Any, Any]
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    I = typing_extensions.TypeVar("I", default=Any)  # noqa: E741
-    O = typing_extensions.TypeVar("O", default=Any)  # noqa: E741
-    Made = Awaitable[B] | AsyncIterator[B] | Iterator[B]
-    Takes = Callable[[A], B] | Callable[[A, Context[Any, Any]], B]
-else:
-    I, O = TypeVar("I"), TypeVar("O")  # noqa: E741
+type Made[B] = Awaitable[B] | AsyncIterator[B] | Iterator[B]
+type Takes[A, B] = Callable[[A], B] | Callable[[A, Context[Any, Any]], B]
 
 
 class SameTypes(TypedDict, total=False):
@@ -63,7 +53,7 @@ class NodeOptions(SameTypes, total=False):
     """The same for the output."""
 
 
-class Builder(Generic[I, O]):
+class Builder[I = Any, O = Any]:
     def __init__(self, name: str = "graph", *, state: Callable[[], Any] | None = None) -> None:
         """`state` is called once in each run, to make that run's state."""
         self._definition = Definition(name, state, declaring_line())

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
 
-from plait.builders.base import Builder, I, NodeOptions, O
+from plait.builders.base import Builder, NodeOptions
 from plait.graph.definition import END, START, BranchSpec, Definition, EdgeSpec, Line, declaring_line
 
 
-class Chain(Builder[I, O]):
+class Chain[I = Any, O = Any](Builder[I, O]):
     """Steps that each take the output of the one before. By default a node is named after its function or graph."""
 
     _ends: tuple[tuple[str, tuple[str] | None], ...] = ((START, None),)

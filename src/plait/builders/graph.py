@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from plait.annotations import read_signature
-from plait.builders.base import A, B, Builder, I, NodeOptions, NodeRef, O, SameTypes
+from plait.builders.base import Builder, NodeOptions, NodeRef, SameTypes
 from plait.graph.compiler import literals
 from plait.graph.definition import (
     BranchSpec,
@@ -34,23 +34,23 @@ if TYPE_CHECKING:
         control: bool
 
 
-class Graph(Builder[I, O]):
+class Graph[I = Any, O = Any](Builder[I, O]):
     """A graph from inputs of type `I` to outputs of type `O`, which may branch, run in parallel and loop."""
 
     _branches_carry_data = True
 
     @overload
-    def add_node(self, name: str, node: Runnable[A, B], **options: Unpack[SameTypes]) -> Node[A, B]: ...
+    def add_node[A, B](self, name: str, node: Runnable[A, B], **options: Unpack[SameTypes]) -> Node[A, B]: ...
     @overload
-    def add_node(
+    def add_node[A, B](
         self, name: str, node: Takes[AsyncIterator[A], Made[B]], **options: Unpack[SameTypes]
     ) -> Node[A, B]: ...
     @overload
-    def add_node(self, name: str, node: Takes[A, Made[B]], **options: Unpack[SameTypes]) -> Node[A, B]: ...
+    def add_node[A, B](self, name: str, node: Takes[A, Made[B]], **options: Unpack[SameTypes]) -> Node[A, B]: ...
     @overload
-    def add_node(self, name: str, node: Callable[..., Made[B]], **options: Unpack[SameTypes]) -> Node[Any, B]: ...
+    def add_node[B](self, name: str, node: Callable[..., Made[B]], **options: Unpack[SameTypes]) -> Node[Any, B]: ...
     @overload
-    def add_node(self, name: str, node: Takes[A, B], **options: Unpack[SameTypes]) -> Node[A, B]: ...
+    def add_node[A, B](self, name: str, node: Takes[A, B], **options: Unpack[SameTypes]) -> Node[A, B]: ...
     @overload
     def add_node(self, name: str, node: object, **options: Unpack[NodeOptions]) -> Node[Any, Any]: ...
     def add_node(self, name: str, node: object, **options: Any) -> Node[Any, Any]:
@@ -68,7 +68,7 @@ class Graph(Builder[I, O]):
         return self._add(name, None, options, declaring_line())
 
     @overload
-    def add_edge(self, source: Node[Any, A], target: Node[A, Any]) -> None: ...
+    def add_edge[A](self, source: Node[Any, A], target: Node[A, Any]) -> None: ...
     @overload
     def add_edge(self, source: str, target: NodeRef, **how: Unpack[_Mapped]) -> None: ...
     @overload
@@ -161,7 +161,7 @@ class Graph(Builder[I, O]):
             self._definition.edges.append(edge)
 
 
-class Workflow(Graph[I, O]):
+class Workflow[I = Any, O = Any](Graph[I, O]):
     """A graph with no loop that keeps control apart from data: its branches only choose, and edges bring the data."""
 
     _branches_carry_data = False

@@ -42,7 +42,7 @@ def ask(screen: Screen, interrupts: Sequence[Interrupt]) -> dict[str, Any] | Non
                 answers[each.id] = _answer(screen, each, f"Answer ({one_line(expected(each))}): ")
             elif not _answer(screen, each._replace(expects={"type": "boolean"}), "Go on (yes or no)? "):
                 return None
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         print(file=sys.stderr)
         return None
     return answers

@@ -170,4 +170,4 @@ def _text(value: Stored, indent: int | None = None) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDTH) for column in zip(*cells, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return ("  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in cells)

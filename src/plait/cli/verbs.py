@@ -7,14 +7,12 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from plait.cli.exits import Exit, exit_for, keep_logs_printable, leave, report, without_password
 from plait.errors import PlaitError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Plait(click.Group):
@@ -63,7 +61,7 @@ def _do(module: str, verb: str, **options: Any) -> None:
     leave(code or Exit.DONE)
 
 
-def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def _together[F: Callable[..., Any]](*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)

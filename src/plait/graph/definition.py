@@ -18,7 +18,7 @@ Line = tuple[str, int]
 FieldPath = tuple[str, ...]
 
 
-class Node(Generic[In, Out]):
+class Node(Generic[In, Out]):  # noqa: UP046  (no member uses them, so their variance cannot be inferred)
     """A node's name with its types, so that a type checker can check an edge. `add_node` returns one."""
 
     __slots__ = ("name",)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import time_ns
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 from weakref import WeakValueDictionary, finalize, ref
 
 from plait.errors import (
@@ -32,7 +32,6 @@ from plait.journal.worker import Worker, post, resolve
 
 __all__ = ["CHANGED", "DRIVEN", "Lease", "Ledger", "Saved", "busy", "ledger"]
 
-T = TypeVar("T")
 
 MAX_SIGNAL = 4096
 _READERS = 4
@@ -218,7 +217,7 @@ class Ledger:
         await self._ask(survey)  # we lost a race, and a second look names the winner
         raise RunBusyError(f"another caller got to run {lease.run_id!r} or its conversation first; try again")
 
-    async def _ask(self, question: Callable[[], T]) -> T:
+    async def _ask[T](self, question: Callable[[], T]) -> T:
         """Call something that uses the store, off the event loop."""
         if not self._store.blocking:
             return _guarded(question)
@@ -263,10 +262,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
 
 
-def _guarded(question: Callable[[], T]) -> T:
+def _guarded[T](question: Callable[[], T]) -> T:
     try:
         return question()
-    except (StoreError, RunBusyError, RunExistsError, UnknownRunError):
+    except StoreError, RunBusyError, RunExistsError, UnknownRunError:
         raise
     except Exception as error:
         raise store_error(error) from error

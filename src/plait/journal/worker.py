@@ -7,14 +7,11 @@ import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 BEAT = 0.25  # seconds between two looks at the leases, and of idleness before a thread ends
 
 
-class Worker(Generic[T]):
+class Worker[T]:
     """A thread that hands `work` all that is queued, at least once a beat. It lives while it has items or `duties`."""
 
     def __init__(self, work: Callable[[list[T]], None], beat: float = BEAT, duties: Collection[object] = ()) -> None:
@@ -69,7 +66,7 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *args: 
         loop.call_soon_threadsafe(callback, *args)
 
 
-def resolve(future: asyncio.Future[T], result: T, error: Exception | None) -> None:
+def resolve[T](future: asyncio.Future[T], result: T, error: Exception | None) -> None:
     if future.done():
         return
     if error is None:

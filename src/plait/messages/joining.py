@@ -88,7 +88,7 @@ class _Call:
             return False
         try:
             json.loads("".join(self.arguments))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return False
         return True
 

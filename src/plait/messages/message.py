@@ -4,15 +4,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 from plait.errors import UsageError, suggest
 from plait.messages.parts import Media, Part, ProviderPart, Reasoning, ToolCall
 
-Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
-FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "filtered", "cancelled", "error"]
+Role = Literal["system", "user", "assistant", "tool"]
+FinishReason = Literal["stop", "tool_calls", "length", "filtered", "cancelled", "error"]
 """Why a reply ended. After any but the first two, it is incomplete."""
-Content: TypeAlias = Part | Sequence[Part]
+Content = Part | Sequence[Part]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Usage:
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def __add__(self, other: "Usage | None") -> "Usage":
+    def __add__(self, other: Usage | None) -> Usage:
         if other is None:
             return self
         return Usage(
@@ -72,7 +72,7 @@ class Message:
         object.__setattr__(self, "parts", _parts(self.parts))
 
     @staticmethod
-    def system(content: Content) -> "Message":
+    def system(content: Content) -> Message:
         """Instructions for the model."""
         return _make("system", _parts(content))
 
@@ -87,7 +87,7 @@ class Message:
         return schema
 
     @staticmethod
-    def user(content: Content) -> "Message":
+    def user(content: Content) -> Message:
         """What a person says: text, or text and `Media` in a list."""
         return _make("user", _parts(content))
 
@@ -99,7 +99,7 @@ class Message:
         id: str | None = None,
         usage: Usage | None = None,
         finish_reason: FinishReason | None = None,
-    ) -> "Message":
+    ) -> Message:
         """A model's reply, or a chunk of it."""
         parts = _parts(content) + _parts(tool_calls) if tool_calls else _parts(content)
         return _make("assistant", parts, id, usage, finish_reason)
@@ -107,7 +107,7 @@ class Message:
     @staticmethod
     def tool(
         call_id: str, content: Content, is_error: bool = False, *, name: str | None = None, id: str | None = None
-    ) -> "Message":
+    ) -> Message:
         """The result of the call `call_id` to the tool `name`: text, or text and `Media` in a list."""
         return _make("tool", _parts(content), id, None, None, call_id, name, is_error)
 
@@ -133,12 +133,12 @@ class Message:
         """Whether a limit, a filter, a failure or a cancel cut it off."""
         return self.finish_reason not in (None, "stop", "tool_calls")
 
-    def as_incomplete(self, reason: Literal["length", "filtered", "cancelled", "error"] = "cancelled") -> "Message":
+    def as_incomplete(self, reason: Literal["length", "filtered", "cancelled", "error"] = "cancelled") -> Message:
         """A copy that is marked as cut off and is safe to keep in a history: it has no tool calls to run or answer."""
         parts = tuple([part for part in self.parts if not isinstance(part, ToolCall)])
         return _make(self.role, parts, self.id, self.usage, reason, self.call_id, self.name, self.is_error)
 
-    def with_id(self, id: str) -> "Message":
+    def with_id(self, id: str) -> Message:
         """A copy that has this id."""
         return _make(self.role, self.parts, id, self.usage, self.finish_reason, self.call_id, self.name, self.is_error)
 

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from plait.errors import UsageError
 
@@ -30,7 +29,7 @@ class Media:
             raise UsageError("give a Media its data or its url, not both")
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], media_type: str | None = None) -> "Media":
+    def read(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Media:
         """The file at `path`. Its extension gives its type, unless `media_type` does."""
         from mimetypes import guess_type
         from pathlib import Path
@@ -93,4 +92,4 @@ class ProviderPart:
     json: str = field(repr=False)
 
 
-Part: TypeAlias = str | Media | ToolCall | Reasoning | ProviderPart
+Part = str | Media | ToolCall | Reasoning | ProviderPart

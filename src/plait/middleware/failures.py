@@ -1,12 +1,11 @@
 """Telling which errors may pass, and so are worth another attempt."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from plait.errors import NodeRunError, PlaitError, UsageError
 from plait.middleware.checks import check_function
 
-Errors: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
+type Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
 """Exception classes, or a test of an exception."""
 
 _LASTING = (

@@ -32,7 +32,7 @@ def redact(
         raise UsageError("redact needs a pattern, a string as its replacement, and input=True or output=True")
     scrub = Scrubber([Rule(pattern, replacement) for pattern in patterns])
 
-    async def sifted(source: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+    async def sifted(source: AsyncIterable[Any]) -> AsyncGenerator[Any]:
         sieve, is_silent = Sieve(scrub), True
         async for chunk in source:
             for safe in sieve.feed(chunk):

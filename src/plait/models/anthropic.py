@@ -51,7 +51,7 @@ class _Event(Struct):
     index: int = 0
     delta: _Block | None = None
     content_block: dict[str, Any] | None = None
-    message: "_Event | str | None" = None
+    message: _Event | str | None = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
     usage: dict[str, Any] | None = None
@@ -209,7 +209,7 @@ class AnthropicChat(RemoteModel):
                 turns.append({"role": role, "content": blocks})
         return turns
 
-    def _blocks(self, message: Message, ids: "_CallIds") -> list[dict[str, Any]]:
+    def _blocks(self, message: Message, ids: _CallIds) -> list[dict[str, Any]]:
         blocks = []
         for part in message.parts:
             match part:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from plait.errors import UsageError
 from plait.messages import Media, Message, ToolCall, new_message_id
@@ -11,8 +11,6 @@ from plait.models.options import ModelOptions, merge_options
 from plait.models.output import OutputType
 from plait.runtime import Component, Context
 from plait.streams import concat
-
-T = TypeVar("T")
 
 
 class ChatModel(Component[list[Message] | str, Message]):
@@ -33,7 +31,7 @@ class ChatModel(Component[list[Message] | str, Message]):
         chunks = [chunk.with_id(id) async for chunk in self.generate_stream(messages, options)]
         return concat(chunks or [Message.assistant()])
 
-    async def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message, None]:
+    async def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message]:
         """The reply in chunks. Change neither argument."""
         yield await self.generate(messages, options)
 
@@ -44,7 +42,7 @@ class ChatModel(Component[list[Message] | str, Message]):
         copy._options = merge_options(self._options, options)
         return copy
 
-    def structured(self, cls: type[T]) -> "StructuredModel[T]":
+    def structured[T](self, cls: type[T]) -> StructuredModel[T]:
         """This model with a dataclass, pydantic model or TypedDict as its output."""
         return StructuredModel(self, cls)
 
@@ -101,7 +99,7 @@ class ChatModel(Component[list[Message] | str, Message]):
         raise EmptyReplyError(f"{self.name} replied with neither text nor a tool call", partial=reply)
 
 
-class StructuredModel(Component[list[Message] | str, T]):
+class StructuredModel[T](Component[list[Message] | str, T]):
     """A model whose reply is read into a class. A reply that does not fit is an `InvalidOutputError`."""
 
     kind = "model"

@@ -76,7 +76,7 @@ class Endpoint:
         found = [getattr(self._client, name, None) for name in ("api_key", "auth_token") if base_url is None]
         self._secrets = [api_key, *found, *headers.values(), unquote(url.password), *url.params.values()]
 
-    async def post(self, path: str, body: bytes) -> AsyncGenerator[tuple[bool, list[bytes]], None]:
+    async def post(self, path: str, body: bytes) -> AsyncGenerator[tuple[bool, list[bytes]]]:
         """Yield `(True, [body])` for a plain reply, or `(False, events)` each time that more of a stream arrives."""
         try:
             # The SDK's typed methods cost more than all of Plait does, for each message sent and each chunk read.

@@ -21,7 +21,7 @@ class ToolSpec:
             raise UsageError(f"providers refuse the tool name {self.name!r}: use 1 to 64 of A-Z, a-z, 0-9, _ and -")
 
     @property
-    def spec(self) -> "ToolSpec":
+    def spec(self) -> ToolSpec:
         """Itself, so that it can stand wherever a tool is offered to a model."""
         return self
 

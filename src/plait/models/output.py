@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from plait.errors import UsageError, needs_extra
 from plait.messages import Message
 from plait.models.errors import InvalidOutputError
 
-T = TypeVar("T")
-
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
-class OutputType(Generic[T]):
+class OutputType[T]:
     """A dataclass, pydantic model or TypedDict as a model's output. Its `schema` is for the option `output_schema`."""
 
     def __init__(self, cls: type[T]) -> None:

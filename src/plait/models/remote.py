@@ -107,12 +107,10 @@ class RemoteModel(ChatModel):
         # Joined even if there is one chunk, so that calls get their ids just as they do in a stream.
         return concat([Message.assistant(id=new_message_id()), *chunks])
 
-    def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message, None]:
+    def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message]:
         return self._exchange(messages, options, stream=True)
 
-    async def _exchange(
-        self, messages: list[Message], options: ModelOptions, stream: bool
-    ) -> AsyncGenerator[Message, None]:
+    async def _exchange(self, messages: list[Message], options: ModelOptions, stream: bool) -> AsyncGenerator[Message]:
         endpoint = self._endpoint
         reader = self._reader(self._origin)
         async with aclosing(endpoint.post(self._path, self._encode(messages, options, stream))) as batches:
@@ -164,7 +162,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     """Malformed arguments count as none. Servers refuse a history that has them, and the call's result tells why."""
     try:
         return msgspec.json.decode(call.arguments, type=dict[str, Any])
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {}
 
 

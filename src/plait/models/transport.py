@@ -126,7 +126,7 @@ class _Pool(aiohttp.TCPConnector):
         """A loop that lasts as long as its process, as a notebook's does, is no reason to log an error at exit."""
 
 
-_pools: dict[asyncio.AbstractEventLoop, tuple[_Pool, AsyncGenerator[None, None]]] = {}
+_pools: dict[asyncio.AbstractEventLoop, tuple[_Pool, AsyncGenerator[None]]] = {}
 
 
 async def _pool() -> _Pool:
@@ -142,7 +142,7 @@ async def _pool() -> _Pool:
     return _pools[loop][0]
 
 
-async def _close_with_loop(loop: asyncio.AbstractEventLoop, pool: _Pool) -> AsyncGenerator[None, None]:
+async def _close_with_loop(loop: asyncio.AbstractEventLoop, pool: _Pool) -> AsyncGenerator[None]:
     """A loop closes its unfinished generators as it shuts down, and gives no other notice."""
     try:
         yield

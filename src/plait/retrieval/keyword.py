@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from plait.retrieval.bases import DEFAULT_LIMIT, Index, positive
 from plait.retrieval.document import Document, RetrievalError, from_json, to_json
 from plait.retrieval.resource import Resource
 from plait.retrieval.terms import match_expression, terms
-
-T = TypeVar("T")
 
 # The 1 in the names is the version of the format, which includes how text becomes terms.
 SCHEMA = """
@@ -70,7 +67,7 @@ class KeywordIndex(Index):
     async def aclose(self) -> None:
         await self._database.aclose()
 
-    async def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _transact[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         def transaction(database: sqlite3.Connection) -> T:
             with database:
                 return work(database)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import PlaitError, UsageError, needs_extra
 from plait.retrieval.bases import DEFAULT_LIMIT, Embedder, Index, positive
@@ -19,7 +19,6 @@ from plait.retrieval.resource import Resource
 if TYPE_CHECKING:
     from qdrant_client import QdrantClient
 
-T = TypeVar("T")
 
 PAGE = 10_000
 UPLOAD = 128
@@ -143,7 +142,7 @@ class QdrantIndex(Index):
             self._ready = True
         return self._ready
 
-    async def _use(self, work: Callable[[QdrantClient], T]) -> T:
+    async def _use[T](self, work: Callable[[QdrantClient], T]) -> T:
         try:
             return await self._client.use(work)
         except PlaitError:

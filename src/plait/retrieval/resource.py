@@ -6,15 +6,11 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
-from typing import Generic, TypeVar
 
 from plait.errors import UsageError
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-class Resource(Generic[T]):
+class Resource[T]:
     """An object that is opened on first use and used only in threads of its own: by default, by one call at a time.
 
     Calls queue for those threads, so any number of them can wait without taking threads from other work.
@@ -30,7 +26,7 @@ class Resource(Generic[T]):
         # A script need not close it: this also runs when it is dropped, and at exit.
         self._release = weakref.finalize(self, self._exits.close)
 
-    async def use(self, work: Callable[[T], R]) -> R:
+    async def use[R](self, work: Callable[[T], R]) -> R:
         """Call `work` with the object."""
         try:
             done = self._pool.submit(lambda: work(self._open()))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from types import GenericAlias, MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from plait.annotations import checker
 from plait.errors import Path
@@ -17,13 +17,7 @@ from plait.runtime.visit import PauseSignal, Visit
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    import typing_extensions
-
     from plait.runtime.runnable import Runnable
-
-    Unstated: TypeAlias = Any  # mypy finds `add_node` ambiguous for a function with a bare Any, but not with an alias
-    State = typing_extensions.TypeVar("State", default=Unstated)
-    Deps = typing_extensions.TypeVar("Deps", default=Unstated)
 
     class Asking(TypedDict, total=False):
         state: Any
@@ -31,22 +25,18 @@ if TYPE_CHECKING:
         deadline: float | timedelta | None
         default: Any
 
-else:
-    State, Deps = TypeVar("State"), TypeVar("Deps")
 
-T = TypeVar("T")
+type Unstated = Any  # mypy finds `add_node` ambiguous for a function with a bare Any, but not with an alias
+
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
 
-class Context(Generic[State, Deps]):
+class Context[State = Unstated, Deps = Unstated]:
     """Given to any parameter that is annotated `Context`, `Context[State]` or `Context[State, Deps]`."""
 
     __plait_context__ = True
     __slots__ = ("_state_type", "_visit")
-
-    if not TYPE_CHECKING:
-        __class_getitem__ = classmethod(GenericAlias)  # before Python 3.13, Generic would demand both arguments
 
     def __init__(self, visit: Visit, state_type: Any = Any) -> None:
         self._visit = visit
@@ -108,20 +98,20 @@ class Context(Generic[State, Deps]):
         """`emit`, `map` and `once` for a `def` node or tool."""
         return SyncContext(self)
 
-    def state(self, fn: Callable[[State], T]) -> T:
+    def state[T](self, fn: Callable[[State], T]) -> T:
         """Call `fn(state)` under the state's lock, and return its result. With a store, a change is applied once."""
         visit = self._visit
         if visit.closed or CURRENT.get() is not visit:
             visit = self._here()
         return find_state(visit, self._state_type).call(fn, visit)  # type: ignore[no-any-return]
 
-    def states(self, fn: Callable[[State], T]) -> list[T]:
+    def states[T](self, fn: Callable[[State], T]) -> list[T]:
         """Like `state`, for every state of that type around the node, the nearest first."""
         visit, check = self._here(), checker(self._state_type)
         return [each.call(fn, visit) for each in visit.scope.states if check is None or check(each.value) is None]
 
     @overload
-    def interrupt(self, info: Any = None, *, expects: type[T], **how: Unpack[Asking]) -> T: ...
+    def interrupt[T](self, info: Any = None, *, expects: type[T], **how: Unpack[Asking]) -> T: ...
     @overload
     def interrupt(self, info: Any = None, *, expects: Any = None, **how: Unpack[Asking]) -> Any: ...
     def interrupt(
@@ -155,19 +145,19 @@ class Context(Generic[State, Deps]):
             await visit.scope.watch.emitted(visit.origin, value)
 
     @overload
-    async def once(self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    async def once[T](self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
     @overload
-    async def once(self, name: str, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+    async def once[T](self, name: str, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
     async def once(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, and record its result. When the node is entered again, that is returned and `fn` is not called."""
         return await pieces.once(self._here(), name, fn, args, kwargs)
 
     @overload
-    async def map(
+    async def map[T](
         self, fn: Runnable[Any, T], items: Iterable[Any], *, limit: int | None = None, queue: str | None = None
     ) -> list[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self,
         fn: Callable[..., Awaitable[T]],
         items: Iterable[Any],
@@ -176,7 +166,7 @@ class Context(Generic[State, Deps]):
         queue: str | None = None,
     ) -> list[T]: ...
     @overload
-    async def map(
+    async def map[T](
         self, fn: Callable[..., T], items: Iterable[Any], *, limit: int | None = None, queue: str | None = None
     ) -> list[T]: ...
     async def map(
@@ -216,5 +206,5 @@ class SyncContext:
         listed = list(items)
         return self._wait(lambda: self._context.map(fn, listed, limit=limit, queue=queue))
 
-    def _wait(self, start: Callable[[], Awaitable[T]]) -> T:
+    def _wait[T](self, start: Callable[[], Awaitable[T]]) -> T:
         return wait_in_run(self._context._here(), start)

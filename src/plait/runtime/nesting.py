@@ -63,7 +63,7 @@ async def _drive(scope: Scope, visit: Visit, value: Any, is_stream: bool, outlet
 
 async def streamed(
     drive: Callable[[Outlet], Coroutine[Any, Any, Any]], *, batched: bool = False
-) -> AsyncGenerator[Any, None]:
+) -> AsyncGenerator[Any]:
     """Run `drive` in a task, and yield what it puts out: chunks, or `batched` lists of them.
 
     However a stream ends, it is the task that says how the call went.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import iscoroutinefunction
 from time import time
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from plait.annotations import FieldError, checker, field_type, show_type, updated
@@ -42,7 +42,6 @@ from plait.schedule import SOURCE
 if TYPE_CHECKING:
     from plait.runtime.call import Call
 
-T = TypeVar("T")
 
 _REMEMBERED = 64
 _FEW_ROWS = 200
@@ -75,7 +74,7 @@ def _about(plan: Plan) -> tuple[Shape, Classes]:
     return _known[plan]
 
 
-async def digest(saved: Saved, work: Callable[[list[Record], Values], T]) -> T:
+async def digest[T](saved: Saved, work: Callable[[list[Record], Values], T]) -> T:
     """Work on a run's records and values: in a thread, if there are so many that they would hold up the event loop."""
 
     def run() -> T:

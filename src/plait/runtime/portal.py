@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError
 from plait.runtime import threads
@@ -18,7 +18,6 @@ from plait.streams.tasks import cancel
 if TYPE_CHECKING:
     from plait.runtime.visit import Visit
 
-T = TypeVar("T")
 
 _IDLE_LIMIT = 8
 
@@ -33,7 +32,7 @@ class Portal:
         self._borrower: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def wait(self, start: Callable[[], Awaitable[T]]) -> T:
+    def wait[T](self, start: Callable[[], Awaitable[T]]) -> T:
         async def main() -> T:
             return await start()
 
@@ -69,7 +68,7 @@ class Portal:
                 task.exception()
             raise interruption
 
-    async def in_place(self, work: Callable[[], T]) -> T:
+    async def in_place[T](self, work: Callable[[], T]) -> T:
         """Stop the loop, which must have nothing else to do, and run a function in the waiting thread itself."""
         done: asyncio.Future[T] = self.loop.create_future()
         context = copy_context()
@@ -81,7 +80,7 @@ class Portal:
                     result = context.run(threads.guarded, work)
                 finally:
                     self._take_back()
-            except (KeyboardInterrupt, SystemExit):
+            except KeyboardInterrupt, SystemExit:
                 raise
             except BaseException as error:
                 done.set_exception(error)
@@ -154,7 +153,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_idle)
 
 
-def wait_in_run(visit: Visit, start: Callable[[], Awaitable[T]]) -> T:
+def wait_in_run[T](visit: Visit, start: Callable[[], Awaitable[T]]) -> T:
     """From a `def` node's thread, do async work as part of its visit."""
     from concurrent.futures import wait
 

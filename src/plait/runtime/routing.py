@@ -42,7 +42,7 @@ def targets(scope: Scope, node: PlanNode, branch: Branch, choice: Any) -> list[i
         choice = choice.name
     try:
         return [branch.targets[choice]]
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         if isinstance(choice, list | tuple | set | frozenset):
             return [target for each in choice for target in targets(scope, node, branch, each)]
     what = repr(choice)[:80] if isinstance(choice, Hashable) else f"a {type(choice).__name__}"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
 
 from plait.annotations import show_type
 from plait.callbacks import Callback
 from plait.errors import UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
-from plait.graph.definition import END, START, Definition, EdgeSpec, In, NodeSpec, Out
+from plait.graph.definition import END, START, Definition, EdgeSpec, NodeSpec
 from plait.graph.plan import Plan
 from plait.runtime.call import Call, call_directly, unobserved_caller
 from plait.runtime.call import Settings as Settings
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from plait.runtime.runs import Runs
 
     EventFilter = type[Event] | tuple[type[Event], ...] | Callable[[Event], bool] | None
-    E = TypeVar("E", bound=Event)
 
 
 class Binding(TypedDict, total=False):
@@ -41,7 +40,7 @@ class Binding(TypedDict, total=False):
     migrations: Sequence[Migration]
 
 
-class Runnable(Generic[In, Out]):
+class Runnable[In, Out]:
     """A compiled graph or a component. Any number of calls may share one.
 
     Every call takes the keywords in `Settings`, and a `Resume` in place of its input. A call that is made inside a
@@ -86,12 +85,12 @@ class Runnable(Generic[In, Out]):
         return Stream(streamed(call.run), call.given)
 
     @overload
-    def events(self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]) -> Stream[E]: ...
+    def events[E: Event](self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]) -> Stream[E]: ...
     @overload
     def events(
         self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]
     ) -> Stream[Event]: ...
-    def events(self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]) -> Stream[Event]:
+    def events(self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]) -> Stream[Any]:
         """All that happens in the run, at every depth, and last its `Result`. `only` is event classes, or a test."""
         return Stream(streamed(partial(self._call(input, False, settings).events, only)))
 
@@ -163,7 +162,7 @@ class Runnable(Generic[In, Out]):
         return self._graph
 
 
-class Component(Runnable[In, Out]):
+class Component[In, Out](Runnable[In, Out]):
     """A node that can also be called by itself, such as a model or a retriever.
 
     Define `run(self, value, ctx)`, an async generator `run_stream(self, value, ctx)`, or both. Their annotations give

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from plait.callbacks import mark_private
 from plait.errors import Path, PlaitError
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from plait.runtime.visit import Visit
     from plait.runtime.watch import Watch
     from plait.runtime.wiring import Wiring
-
-E = TypeVar("E", bound=PlaitError)
 
 
 class Place(Protocol):
@@ -132,13 +130,13 @@ class Scope:
             while task.cancelling() > before:
                 task.uncancel()
 
-    def error(self, kind: type[E], message: str, path: Path | None = None) -> E:
+    def error[E: PlaitError](self, kind: type[E], message: str, path: Path | None = None) -> E:
         """An error of this graph, which keeps its class on the way up."""
         error = kind(message, path=self.path if path is None else path)
         error.run_id = self.run.id
         return error
 
-    def value_error(self, kind: type[E], node: PlanNode, message: str) -> E:
+    def value_error[E: PlaitError](self, kind: type[E], node: PlanNode, message: str) -> E:
         """An error of this graph about a value that enters or leaves a node, which it may quote."""
         error = self.error(kind, message)
         if node.index in self.private_inputs or node.index in self.private_outputs:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from plait.errors import Path, UsageError, suggest
 from plait.graph.definition import Node, name_of
 from plait.graph.plan import Plan
 
-T = TypeVar("T")
-
-Key: TypeAlias = str | Node[Any, Any] | tuple[str | Node[Any, Any] | EllipsisType, ...]
+type Key = str | Node[Any, Any] | tuple[str | Node[Any, Any] | EllipsisType, ...]
 """A node's name or a kind; or a path, which may end in a kind. `(..., kind)` is that kind wherever it is called."""
-Assigned: TypeAlias = T | Sequence[T | Mapping[Any, T | Sequence[T]]] | Mapping[Any, T | Sequence[T]]
+type Assigned[T] = T | Sequence[T | Mapping[Any, T | Sequence[T]]] | Mapping[Any, T | Sequence[T]]
 """Things for every node, or a mapping from keys to things for some nodes, or a list with both."""
 
 
@@ -37,7 +35,7 @@ class Selector(NamedTuple):
         return self.prefix[: len(path)] == path[: len(self.prefix)]
 
 
-class Chooser(Generic[T]):
+class Chooser[T]:
     """Finds the things that are for a node, in their order, without asking every selector."""
 
     def __init__(self, pairs: Sequence[tuple[Selector | None, T]]) -> None:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Coroutine, Generator
 from types import coroutine
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @coroutine
-def isolated(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Generator[Any, Any, T]:
+def isolated[T](work: Coroutine[Any, Any, T], context: contextvars.Context) -> Generator[Any, Any, T]:
     try:
         signal = context.run(work.send, None)
     except StopIteration as done:
@@ -20,7 +18,7 @@ def isolated(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Gene
 
 
 @coroutine
-def carry_on(work: Coroutine[Any, Any, T], context: contextvars.Context, signal: Any) -> Generator[Any, Any, T]:
+def carry_on[T](work: Coroutine[Any, Any, T], context: contextvars.Context, signal: Any) -> Generator[Any, Any, T]:
     """Go on with a coroutine whose first step, made in `context`, has suspended it with `signal`."""
     try:
         while True:

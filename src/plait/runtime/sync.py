@@ -6,9 +6,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
-from plait.graph.definition import In, Out
 from plait.runtime import threads
 from plait.runtime.call import Call, Settings
 from plait.runtime.nesting import Outlet, streamed
@@ -19,21 +18,19 @@ from plait.streams import Stream
 
 if TYPE_CHECKING:
     from plait.events import Event
-    from plait.runtime.runnable import E, EventFilter, Runnable
-
-T_co = TypeVar("T_co", covariant=True)
+    from plait.runtime.runnable import EventFilter, Runnable
 
 
-class SyncStream(Iterator[T_co]):
+class SyncStream[T](Iterator[T]):
     """An iterator whose run is stopped by `close()`, or by leaving its `with`."""
 
-    def __init__(self, chunks: Generator[T_co, None, None]) -> None:
+    def __init__(self, chunks: Generator[T]) -> None:
         self._chunks = chunks
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         return self._chunks
 
-    def __next__(self) -> T_co:
+    def __next__(self) -> T:
         return next(self._chunks)
 
     def close(self) -> None:
@@ -46,7 +43,7 @@ class SyncStream(Iterator[T_co]):
         self.close()
 
 
-class Sync(Generic[In, Out]):
+class Sync[In, Out]:
     """Each method blocks until it has its result. They work in a script, a `def` node and a notebook alike."""
 
     def __init__(self, app: Runnable[In, Out]) -> None:
@@ -67,7 +64,9 @@ class Sync(Generic[In, Out]):
         return SyncStream(_chunks(call, call.run))
 
     @overload
-    def events(self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]) -> SyncStream[E]: ...
+    def events[E: Event](
+        self, input: In | Resume, /, *, only: type[E], **settings: Unpack[Settings]
+    ) -> SyncStream[E]: ...
     @overload
     def events(
         self, input: In | Resume, /, *, only: EventFilter = None, **settings: Unpack[Settings]
@@ -106,7 +105,7 @@ def _result(call: Call) -> Any:
         return wait(call.run)
 
 
-def _chunks(call: Call, drive: Callable[[Outlet], Coroutine[Any, Any, Any]]) -> Generator[Any, None, None]:
+def _chunks(call: Call, drive: Callable[[Outlet], Coroutine[Any, Any, Any]]) -> Generator[Any]:
     with _waiter(call) as wait:
         batches, batch = streamed(drive, batched=True), None
         try:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from plait.streams.feed import PAGE
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from plait.runtime.visit import Visit
 
-T = TypeVar("T")
 
 THREADS = 256
 """How many `def` functions run at once, at each depth of nesting."""
@@ -41,21 +40,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def submit(work: Callable[[], T]) -> Future[T]:
+def submit[T](work: Callable[[], T]) -> Future[T]:
     """Start `work` in a thread, with a copy of the caller's context variables."""
     context, depth = copy_context(), _depth.get()
     context.run(_depth.set, depth + 1)
     return _pool(depth).submit(context.run, guarded, work)
 
 
-def guarded(work: Callable[[], T]) -> T:
+def guarded[T](work: Callable[[], T]) -> T:
     try:
         return work()
     except StopIteration as error:  # which no asyncio future can carry
         raise RuntimeError("the function raised StopIteration") from error
 
 
-async def call(work: Callable[[], T], visit: Visit) -> T:
+async def call[T](work: Callable[[], T], visit: Visit) -> T:
     """A cancel returns at once, and leaves the function to finish unheard."""
     if visit.in_place and (portal := visit.scope.run.portal):
         return await portal.in_place(work)
@@ -96,7 +95,7 @@ class Wakeups:
                 waiter.set_result(None)
 
 
-async def iterate(make: Callable[[], Iterable[T]], visit: Visit | None) -> AsyncIterator[T]:
+async def iterate[T](make: Callable[[], Iterable[T]], visit: Visit | None) -> AsyncIterator[T]:
     """Make, drive and close a generator in one thread, a few chunks ahead of the reader."""
     loop = asyncio.get_running_loop()
     chunks: asyncio.Queue[Any] = asyncio.Queue()

@@ -207,7 +207,7 @@ async def _unwind(iterator: AsyncIterator[Any], cancel: asyncio.CancelledError |
     if cancel is not None and getattr(iterator, "ag_frame", None) is not None and hasattr(iterator, "athrow"):
         try:
             await iterator.athrow(cancel)
-        except (StopAsyncIteration, asyncio.CancelledError):
+        except StopAsyncIteration, asyncio.CancelledError:
             return
     await close(iterator)
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NotRequired, TypeVar, get_args
+from typing import Any, NotRequired, TypedDict, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from typing_extensions import TypedDict
 
 from plait import wire
 from plait.errors import ResumeError, RunBusyError, RunExistsError, UnknownRunError
@@ -22,16 +21,14 @@ from plait.serve.replies import job_reply, json_reply
 from plait.serve.runner import Mode, Runner
 from plait.serve.speech import check_said
 
-In = TypeVar("In")
-
 MODES = get_args(Mode)
 
 
-class Start(TypedDict, Generic[In]):
+class Start[In](TypedDict):
     input: In
 
 
-class Turn(TypedDict, Generic[In]):
+class Turn[In](TypedDict):
     input: In
     mode: NotRequired[Mode]
 
@@ -161,7 +158,7 @@ class Client:
             if is_busy:
                 raise RunBusyError("the conversation's last run has not ended")
             return await job_reply(request, self.runner.start(given, run_id, conversation, mode), mode)
-        except (RunExistsError, RunBusyError):
+        except RunExistsError, RunBusyError:
             if seed is None or not await self.runner.knows(run_id):
                 raise
         if mode != "background":

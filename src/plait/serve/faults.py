@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-from typing import NotRequired
+from typing import NotRequired, TypedDict
 
 from starlette.exceptions import HTTPException
-from typing_extensions import TypedDict
 
 from plait.callbacks import loggable
 from plait.errors import ResumeError, RunBusyError, RunExistsError, StoreError, UnknownRunError

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Annotated, Any, Generic, NotRequired, get_args
+from typing import Annotated, Any, NotRequired, TypedDict, get_args
 
 from pydantic import Field, NonNegativeInt
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from typing_extensions import TypedDict
 
 from plait import wire
 from plait.errors import ResumeError, UsageError
@@ -17,7 +16,7 @@ from plait.journal.store import Status
 from plait.messages import Message
 from plait.runtime.resume import Resume
 from plait.runtime.runs import RunDetails, Step
-from plait.serve.client import MODES, In, answer_fault, check_open
+from plait.serve.client import MODES, answer_fault, check_open
 from plait.serve.ids import new_id
 from plait.serve.operations import Operation
 from plait.serve.outcome import Run
@@ -30,7 +29,7 @@ _RUN = "/operator/runs/{run_id:path}"  # an id that a person chose may have a sl
 _STATUS, _START = wire.Parser(Status | None, "status"), wire.Parser(NonNegativeInt, "start")
 
 
-class Trial(TypedDict, Generic[In]):
+class Trial[In](TypedDict):
     input: In
     conversation: NotRequired[Annotated[str, Field(pattern=r"^[^\x00]{1,256}$")]]
 

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypeVar
-
-from typing_extensions import TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from plait.errors import Interrupt
 from plait.journal.store import Status
 from plait.serve.speech import heard
 from plait.wire import jsonable
-
-Out = TypeVar("Out")
 
 UNKNOWN: Any = object()
 
@@ -33,7 +29,7 @@ class Question(TypedDict):
     default: NotRequired[Any]
 
 
-class Run(TypedDict, Generic[Out]):
+class Run[Out](TypedDict):
     """How a run stands. A paused one with no `interrupts` waits for the operator."""
 
     run_id: str

@@ -186,7 +186,7 @@ class Runner:
             return job.outcome("paused", interrupts=pause.interrupts) if pause.interrupts else job.outcome("queued")
         except RunCancelledError:
             return job.outcome("cancelled")
-        except (ResumeError, StoreError):
+        except ResumeError, StoreError:
             raise
         except DispatchError as error:
             logger.warning("%s", error)

@@ -53,7 +53,7 @@ class Sweeper:
     async def _deadline(self, info: RunInfo) -> float:
         try:
             interrupts = (await self._runs.inspect(info.run_id)).interrupts
-        except (ResumeError, DamagedStoreError):  # one run that is gone or unreadable must not hold up the rest
+        except ResumeError, DamagedStoreError:  # one run that is gone or unreadable must not hold up the rest
             return inf
         if any(each.kind != "dynamic" for each in interrupts):  # a resume would go past the operator's pause
             return inf

@@ -6,17 +6,14 @@ import os
 import threading
 import weakref
 from contextlib import suppress
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=_Closable)
-
-
-class Pool(Generic[C]):
+class Pool[C: _Closable]:
     """The idle connections of one store. The ledger's few threads bound how many there are.
 
     Take, use and give back a connection inside `with gate:`.
@@ -53,7 +50,7 @@ class _Gate:
         self._left = threading.Condition()
         self._inside: list[None] = []
 
-    def watch(self, pool: Pool[C]) -> None:
+    def watch[C: _Closable](self, pool: Pool[C]) -> None:
         with self._door:
             self._pools.add(pool)  # type: ignore[arg-type]
 
@@ -79,7 +76,7 @@ class _Gate:
         self._door.release()
 
 
-def _close_all(connections: list[C]) -> None:
+def _close_all[C: _Closable](connections: list[C]) -> None:
     with suppress(IndexError):
         while True:
             connections.pop().close()

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Generator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from plait.errors import StoreError, UsageError, needs_extra
 from plait.stores.pool import Pool, gate
@@ -19,7 +19,6 @@ from plait.stores.sql import BASES, Cursor, SQLStore
 if TYPE_CHECKING:
     import psycopg
 
-T = TypeVar("T")
 
 _PATIENCE = 5  # seconds to wait for a connection, and to keep trying after one is lost
 _SILENCE = 20  # seconds to wait for an answer from a server that is connected
@@ -73,7 +72,7 @@ class PostgresStore(SQLStore):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             db.execute(sql, [*map(list, zip(*rows[start : start + _ROWS_AT_ONCE], strict=True))])
 
-    def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
+    def _transact[T](self, work: Callable[[Cursor], T], *, write: bool) -> T:
         import psycopg
 
         self._check_open()
@@ -99,7 +98,7 @@ class PostgresStore(SQLStore):
         since = self._failing_since = self._failing_since or time.monotonic()
         return self._ready and time.monotonic() - since < _PATIENCE
 
-    def _attempt(self, work: Callable[[Cursor], T], write: bool) -> T:
+    def _attempt[T](self, work: Callable[[Cursor], T], write: bool) -> T:
         import psycopg
 
         connection = self._pool.take() or _connect(self._settings)
@@ -169,10 +168,10 @@ def _connection_class() -> type[psycopg.Connection[Any]]:
     class Connection(psycopg.Connection[Any]):
         """Gives up on a server or pooler that is connected but silent, for which libpq has no timeout."""
 
-        def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+        def wait[T](self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
             return super().wait(self._bounded(gen), *args, **kwargs)
 
-        def _bounded(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        def _bounded[T](self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
             heard, ready = time.monotonic(), None
             while time.monotonic() - heard < _SILENCE:
                 try:
@@ -197,7 +196,7 @@ def _parse(url: str) -> dict[str, Any]:
     url = url.strip()
     try:
         given = conninfo_to_dict(url)
-    except (ProgrammingError, UnicodeError):
+    except ProgrammingError, UnicodeError:
         given = None
     # An unescaped @ or / in a password turns the rest of it into the host, the port or the database's name.
     if (

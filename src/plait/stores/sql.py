@@ -10,13 +10,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
 from plait.errors import DamagedStoreError
 from plait.journal.store import MAX_ROWS, Change, Head, NewRun, Row, RunInfo, Status
 from plait.stores.base import BaseStore
-
-T = TypeVar("T")
 
 FORMAT = 1
 
@@ -87,7 +85,7 @@ class SQLStore(BaseStore):
         self._advance, self._restate = update.format(""), update.format(", status = ?, signals = ''")
 
     @abstractmethod
-    def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
+    def _transact[T](self, work: Callable[[Cursor], T], *, write: bool) -> T:
         """Call `work` in a transaction, which is rolled back if it raises. One that only reads sees a snapshot."""
 
     def commit(self, changes: Sequence[Change]) -> bool:

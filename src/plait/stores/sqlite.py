@@ -10,14 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from plait.errors import DamagedStoreError, StoreError, UsageError
 from plait.journal.store import Change
 from plait.stores.pool import Pool, gate
 from plait.stores.sql import Cursor, SQLStore, erases
-
-T = TypeVar("T")
 
 _PATIENCE = 20  # seconds to wait for another process's write lock
 _SMALL = 64 * 2**20  # bytes of a file that is rebuilt in well under a lease
@@ -82,7 +80,7 @@ class SQLiteStore(SQLStore):
             self._scrub(rebuild=time.monotonic() >= self._rebuild_after)
         return landed
 
-    def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
+    def _transact[T](self, work: Callable[[Cursor], T], *, write: bool) -> T:
         self._check_open()
         if write and time.monotonic() < self._locked_until:
             raise self._locked()

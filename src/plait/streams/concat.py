@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from plait.errors import ConcatError
 
-T = TypeVar("T")
 
-
-def concat(chunks: Iterable[T], of: object = Any) -> T:
+def concat[T](chunks: Iterable[T], of: object = Any) -> T:
     """Join strings, bytes, lists, dicts (key by key), messages and registered types.
 
     A single chunk is returned as it is. No chunks give the empty value of the type `of`, if it has one.
@@ -31,7 +29,7 @@ def concat(chunks: Iterable[T], of: object = Any) -> T:
     )
 
 
-def register_concat(cls: type[T], join: Callable[[list[T]], T], *, empty: Callable[[], T] | None = None) -> None:
+def register_concat[T](cls: type[T], join: Callable[[list[T]], T], *, empty: Callable[[], T] | None = None) -> None:
     """Teach `concat` to join chunks of `cls` and its subclasses. `empty` makes the value of a stream with no chunks."""
     _RULES[cls] = join
     if empty is not None:

@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from plait.errors import StreamClosedError
 from plait.streams.concat import concat
 from plait.streams.hunger import Hunger, feed_all
 from plait.streams.tasks import sleep, wake
-
-T = TypeVar("T")
 
 PAGE = 32
 """Chunks in a page. A writer is at most two pages ahead of a reader."""
@@ -24,7 +22,7 @@ TAP_LAG = 512
 """Pages that a tap may fall behind before it is cut off."""
 
 
-class Page(Generic[T]):
+class Page[T]:
     __slots__ = ("chunks", "next", "number")
 
     def __init__(self, number: int) -> None:
@@ -33,7 +31,7 @@ class Page(Generic[T]):
         self.next: Page[T] | None = None
 
 
-class Feed(Generic[T]):
+class Feed[T]:
     """The writer's end. `of` is the declared type of the chunks."""
 
     __slots__ = ("ended", "error", "hungry", "joining", "of", "page", "readers", "stalled", "taps")
@@ -95,7 +93,7 @@ class Feed(Generic[T]):
             raise self.error
 
 
-class Flow(Generic[T]):
+class Flow[T]:
     """A stream from its start, which can be read any number of times."""
 
     __slots__ = ("feed", "first")
@@ -126,7 +124,7 @@ class Flow(Generic[T]):
         return concat(self.chunks(), self.feed.of)
 
 
-class Cursor(Generic[T]):
+class Cursor[T]:
     """A reader's place in a feed. Cancelling a read loses nothing.
 
     It holds the writer back from its first read, or from `hold()`, until it is closed. A `tap` never does.

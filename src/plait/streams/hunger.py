@@ -32,7 +32,7 @@ class Hunger:
         self._loop = loop
         self.result: Callable[[], None] = type(None)  # the quickest way to return None
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         self._asyncio_future_blocking = True
         return iter((self,))  # type: ignore[return-value]
 

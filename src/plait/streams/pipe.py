@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from plait.errors import StreamClosedError, UsageError
 from plait.streams.stream import Stream
 from plait.streams.tasks import sleep, wake
-
-T = TypeVar("T")
 
 
 def pipe(capacity: int = 1) -> tuple[Writer[Any], Stream[Any]]:
@@ -22,7 +20,7 @@ def pipe(capacity: int = 1) -> tuple[Writer[Any], Stream[Any]]:
     return Writer(buffer), Stream(buffer)
 
 
-class Writer(Generic[T]):
+class Writer[T]:
     """The writing end of a `pipe`. Leaving its `async with` ends the stream, with the block's error if it raised."""
 
     def __init__(self, buffer: _Buffer[T]) -> None:
@@ -58,7 +56,7 @@ class Writer(Generic[T]):
         self.close(error)
 
 
-class _Buffer(AsyncIterator[T]):
+class _Buffer[T](AsyncIterator[T]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.chunks: deque[T] = deque()

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from plait.errors import StreamClosedError, UsageError
 from plait.streams.concat import concat
 from plait.streams.feed import Cursor, Feed, Flow
 from plait.streams.tasks import close, stop
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-U = TypeVar("U")
 
-
-class Stream(Generic[T_co]):
+class Stream[T]:
     """An async iterator that can be closed, with `async with` or `aclose()`. Closing it closes what it reads from.
 
     `Stream(source)` wraps a list or any other iterable, async or not.
@@ -25,15 +21,15 @@ class Stream(Generic[T_co]):
     __plait_stream__ = True
     __slots__ = ("_chunks", "_upstream")
 
-    def __init__(self, source: AsyncIterable[T_co] | Iterable[T_co], *upstream: object) -> None:
-        self._chunks: AsyncIterator[T_co] = aiter(source) if isinstance(source, AsyncIterable) else _each(source)
+    def __init__(self, source: AsyncIterable[T] | Iterable[T], *upstream: object) -> None:
+        self._chunks: AsyncIterator[T] = aiter(source) if isinstance(source, AsyncIterable) else _each(source)
         # A generator that was never started does not run its `finally`, so what it reads from is closed from here.
         self._upstream = (*upstream, source) if isinstance(source, Stream) else upstream
 
-    def __aiter__(self) -> AsyncIterator[T_co]:
+    def __aiter__(self) -> AsyncIterator[T]:
         return self._chunks
 
-    def __anext__(self) -> Awaitable[T_co]:
+    def __anext__(self) -> Awaitable[T]:
         return self._chunks.__anext__()
 
     async def aclose(self) -> None:
@@ -52,18 +48,18 @@ class Stream(Generic[T_co]):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def join(self, of: object = Any) -> T_co:
+    async def join(self, of: object = Any) -> T:
         """Read to the end, and `concat` the chunks. `of` is the type whose empty value no chunks give."""
         async with self:
             return concat([chunk async for chunk in self], of)
 
-    def map(self, convert: Callable[[T_co], U]) -> Stream[U]:
+    def map[U](self, convert: Callable[[T], U]) -> Stream[U]:
         return Stream((convert(chunk) async for chunk in self), self)
 
-    def filter(self, keep: Callable[[T_co], object]) -> Stream[T_co]:
+    def filter(self, keep: Callable[[T], object]) -> Stream[T]:
         return Stream((chunk async for chunk in self if keep(chunk)), self)
 
-    def copy(self, count: int) -> list[Stream[T_co]]:
+    def copy(self, count: int) -> list[Stream[T]]:
         """Streams that each give every chunk. This one is read once, as fast as the fastest of them asks.
 
         Chunks are kept until the slowest copy has read them. This stream is closed when all copies are.
@@ -75,7 +71,7 @@ class Stream(Generic[T_co]):
         return [Stream(_Copy(flow, shared)) for _ in range(count)]
 
 
-class Named(NamedTuple, Generic[T]):
+class Named[T](NamedTuple):
     """A chunk of `merge_named`, with the name of its stream."""
 
     source: str
@@ -88,12 +84,12 @@ class Ended(NamedTuple):
     source: str
 
 
-def merge(*streams: AsyncIterable[T]) -> Stream[T]:
+def merge[T](*streams: AsyncIterable[T]) -> Stream[T]:
     """The chunks of all the streams, as they come. An error in one ends the merge, and closes the others."""
     return Stream(_merged(streams), *streams)
 
 
-def merge_named(streams: Mapping[str, AsyncIterable[T]]) -> Stream[Named[T] | Ended]:
+def merge_named[T](streams: Mapping[str, AsyncIterable[T]]) -> Stream[Named[T] | Ended]:
     """Like `merge`, but says which stream each chunk is from, and when each has ended."""
 
     async def marked(name: str, stream: AsyncIterable[T]) -> AsyncIterator[Named[T] | Ended]:
@@ -104,7 +100,7 @@ def merge_named(streams: Mapping[str, AsyncIterable[T]]) -> Stream[Named[T] | En
     return merge(*(Stream(marked(name, stream), stream) for name, stream in streams.items()))
 
 
-async def pour(source: AsyncIterable[T], feed: Feed[T]) -> None:
+async def pour[T](source: AsyncIterable[T], feed: Feed[T]) -> None:
     """Write all of `source` to `feed`, and close it in the task that read it."""
     try:
         async for chunk in source:
@@ -114,12 +110,12 @@ async def pour(source: AsyncIterable[T], feed: Feed[T]) -> None:
         await close(source)
 
 
-async def _each(items: Iterable[T]) -> AsyncIterator[T]:
+async def _each[T](items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
 
 
-async def _merged(streams: tuple[AsyncIterable[T], ...]) -> AsyncIterator[T]:
+async def _merged[T](streams: tuple[AsyncIterable[T], ...]) -> AsyncIterator[T]:
     feed: Feed[T] = Feed()
     cursor = Cursor(Flow(feed)).hold()
     left = len(streams)
@@ -148,14 +144,14 @@ class _Closed(AsyncIterator[Any]):
         raise StreamClosedError("this stream was closed")
 
 
-class _FastestFeed(Feed[T]):
+class _FastestFeed[T](Feed[T]):
     """Waits only for the fastest reader, so that one task can read the copies one after another."""
 
     def holds_back(self, number: int) -> bool:
         return all(reader.page.number < number for reader in self.readers)
 
 
-class _Shared(Generic[T]):
+class _Shared[T]:
     """What the copies of a stream have in common. Its task starts with the first read and ends with the last copy."""
 
     def __init__(self, source: Stream[T]) -> None:
@@ -183,7 +179,7 @@ class _Shared(Generic[T]):
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
 
 
-class _Copy(AsyncIterator[T]):
+class _Copy[T](AsyncIterator[T]):
     def __init__(self, flow: Flow[T], shared: _Shared[T]) -> None:
         self._cursor = Cursor(flow).hold()
         self._shared: _Shared[T] | None = shared

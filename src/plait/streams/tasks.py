@@ -4,10 +4,8 @@ import asyncio
 from collections.abc import Callable, Collection, Coroutine, Generator
 from contextvars import Context
 from types import coroutine
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
-
-T = TypeVar("T")
 
 doomed: WeakSet[asyncio.Future[Any]] = WeakSet()
 """The tasks that `cancel` has been called on."""
@@ -43,7 +41,7 @@ async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
 
 
 @coroutine
-def apart(work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+def apart[T](work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await a coroutine in a task of its own, which is cancelled only once however often the caller is."""
     shield = _Shield(asyncio.get_running_loop().create_task(work))
     try:

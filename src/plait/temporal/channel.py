@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from time import monotonic
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,9 +18,6 @@ from plait.errors import StoreError, UnknownRunError, UsageError
 from plait.journal.store import MAX_NAME, Head
 from plait.stores.sql import Cursor, SQLStore
 from plait.streams.tasks import wait_out
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 PLACED = "plait:placed"
 """The graph name under which placed work is stored."""
@@ -139,11 +136,11 @@ class Channel:
 
         return await self._transact(find, write=False)
 
-    async def _transact(self, work: Callable[[Cursor], T], *, write: bool) -> T:
+    async def _transact[T](self, work: Callable[[Cursor], T], *, write: bool) -> T:
         return await asyncio.to_thread(self.store._transact, work, write=write)
 
 
-class _Shared(Generic[K, T]):
+class _Shared[K, T]:
     """A query that all who wait on one event loop make together, so that a wide `map` cannot swamp the store."""
 
     def __init__(self, query: Callable[[list[K]], Coroutine[Any, Any, Mapping[K, T]]]) -> None:

@@ -57,7 +57,7 @@ class RunWorkflow:
             while await self._look(job):
                 if workflow.info().get_current_history_length() > _HISTORY:
                     workflow.continue_as_new(job)
-        except (ActivityError, CancelledError):
+        except ActivityError, CancelledError:
             if self.woken:  # a caller has resumed the run while this workflow was on its way out
                 workflow.continue_as_new(job)
             raise

@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from plait.errors import UsageError
 from plait.messages import Message, Part, ToolCall
@@ -38,8 +38,8 @@ class Stall:
         await asyncio.wrap_future(self._released)
 
 
-Step: TypeAlias = Message | Part | BaseException | Stall
-Reply: TypeAlias = Step | Sequence[Step]
+type Step = Message | Part | BaseException | Stall
+type Reply = Step | Sequence[Step]
 
 
 class ModelCall(NamedTuple):
@@ -76,7 +76,7 @@ class ScriptedModel(ChatModel):
             return Message.assistant(reply)
         return concat([chunk.with_id("") async for chunk in _play(reply)] or [Message.assistant()])
 
-    def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message, None]:
+    def generate_stream(self, messages: list[Message], options: ModelOptions) -> AsyncGenerator[Message]:
         return _play(self._next_reply(messages, options))
 
     def _next_reply(self, messages: list[Message], options: ModelOptions) -> Reply | Awaitable[Reply]:
@@ -92,7 +92,7 @@ def _in_turn(replies: Iterable[Reply]) -> Callable[[list[Message]], Reply]:
     return lambda _: next(remaining, UsageError("the ScriptedModel was called more often than its script has replies"))
 
 
-async def _play(reply: Any) -> AsyncGenerator[Message, None]:
+async def _play(reply: Any) -> AsyncGenerator[Message]:
     if hasattr(reply, "__await__"):
         reply = await reply
     if isinstance(reply, str):

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from plait.errors import (
     LeaseLostError,
@@ -21,8 +21,6 @@ from plait.journal.ledger import Lease, Ledger, ledger
 from plait.journal.store import MAX_NAME, MAX_ROWS, Change, NewRun, Store
 
 __all__ = ["StoreContract"]
-
-T = TypeVar("T")
 
 
 def _check(test: Callable[[Any, Ledger], Coroutine[Any, Any, None]]) -> Callable[[Any, Store], None]:
@@ -46,7 +44,7 @@ def _raises(kind: type[Exception], naming: str = "") -> Iterator[None]:
         raise AssertionError(f"{kind.__name__} was not raised")
 
 
-def _same(found: T, expected: T) -> None:
+def _same[T](found: T, expected: T) -> None:
     assert found == expected, f"expected {expected!r:.500}, found {found!r:.500}"
 
 

@@ -2,18 +2,17 @@
 
 import inspect
 import re
-import sys
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, TypedDict
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import from_json, to_jsonable_python
-from typing_extensions import TypedDict
 
 from plait.annotations import read_signature
 from plait.annotations.resolving import Scope
@@ -26,11 +25,6 @@ _PARAMETER_SECTIONS = re.compile(
       | ^Parameters\n-+(\n(?!.+\n-+$).*)*\n?                    # NumPy""",
     re.MULTILINE | re.VERBOSE,
 )
-_LENIENTLY: dict[str, Any] = {}
-if sys.version_info >= (3, 14):  # so that `Context` may be imported for type checkers alone
-    from annotationlib import Format
-
-    _LENIENTLY["annotation_format"] = Format.FORWARDREF
 
 
 class ArgumentsError(ValueError):
@@ -121,7 +115,7 @@ def read_function(fn: Callable[..., Any], name: str) -> tuple[str, TypedArgument
     """A function's description and arguments, from its docstring and signature."""
     from docstring_parser import parse
 
-    signature, written = read_signature(fn), inspect.signature(fn, **_LENIENTLY).parameters
+    signature, written = read_signature(fn), inspect.signature(fn, annotation_format=Format.FORWARDREF).parameters
     fixed: set[str] = set()  # what a partial has filled in is not the model's to change
     while isinstance(fn, partial):
         fixed, fn = fixed | fn.keywords.keys(), fn.func

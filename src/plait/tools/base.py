@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from plait.errors import UsageError, suggest
 from plait.graph.forms import Form
@@ -16,9 +16,6 @@ from plait.streams import concat
 from plait.tools.approval import Permit, Predicate
 from plait.tools.arguments import Arguments, ArgumentsError
 from plait.tools.results import ToolTimeoutError, refusal, result
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -36,7 +33,7 @@ class ToolOptions(TypedDict, total=False):
     """Whether an approved call may run again after a failure or a crash."""
 
 
-class Tool(Component[ToolCall, Message], Generic[P, R]):
+class Tool[**P, R](Component[ToolCall, Message]):
     """A component from a model's call to the tool message that answers it. Make one with `tool`.
 
     Bad arguments and a declined approval give an error result. What the function raises is raised, so that middleware
@@ -132,7 +129,7 @@ class Tool(Component[ToolCall, Message], Generic[P, R]):
             ) from error
 
 
-class StreamingTool(Tool[P, R]):
+class StreamingTool[**P, R](Tool[P, R]):
     """The tool of a generator. Its chunks are tool messages, which join to its result."""
 
     run = None  # type: ignore[assignment]

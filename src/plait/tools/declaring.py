@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from plait.annotations import Fit, fit, read_signature
 from plait.errors import UsageError
@@ -14,16 +14,13 @@ from plait.tools.approval import question
 from plait.tools.arguments import SchemaArguments, TypedArguments, read_function
 from plait.tools.base import StreamingTool, Tool, ToolOptions
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 @overload
 def tool(source: Runnable[Any, Any] | ToolSpec, /, **options: Unpack[ToolOptions]) -> Tool[..., Any]: ...
 @overload
-def tool(source: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+def tool[**P, R](source: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool[**P, R](**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(source: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool. It is also a decorator, with or without `ToolOptions`.
 

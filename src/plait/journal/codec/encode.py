@@ -203,7 +203,7 @@ class Encoder:
                 self.count(size, 0)
         try:
             packed = pack(parts)
-        except (OverflowError, UnicodeEncodeError):
+        except OverflowError, UnicodeEncodeError:
             return None
         self.count(size, 0)
         return packed

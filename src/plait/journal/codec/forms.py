@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain
 from operator import attrgetter
 from types import MemberDescriptorType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import msgspec
 
@@ -20,7 +20,6 @@ from plait.journal.codec.kinds import SCALARS, Absent, Refusal, kind_of
 from plait.journal.codec.recall import View, Views
 from plait.journal.registry import allow
 
-C = TypeVar("C", bound=type)
 Names = tuple[str, ...]
 Fields = dict[str, Any]
 
@@ -302,7 +301,7 @@ def unstorable(cls: type) -> str:
 _converted: dict[type, Form] = {}
 
 
-def register(cls: C, *, to: Callable[[Any], Any] | None = None, back: Callable[[Any], Any] | None = None) -> C:
+def register[C: type](cls: C, *, to: Callable[[Any], Any] | None = None, back: Callable[[Any], Any] | None = None) -> C:
     """Let stored values hold instances of `cls`, even where no annotation names it. Also works as a decorator.
 
     A class that is not a dataclass, pydantic model, msgspec Struct, named tuple or enum needs `to`, which turns an

@@ -21,7 +21,7 @@ def identical_prefix(old: tuple[Any, ...], new: tuple[Any, ...]) -> int:
     """How many leading items are the very same objects."""
     length = min(len(old), len(new))
     if length < _MANY or not _HAS_ADDRESSES:
-        return next(compress(count(), map(is_not, old, new)), length)
+        return next(compress(count(), map(is_not, old, new, strict=False)), length)
     before, after = _addresses(old, length), _addresses(new, length)
     if before == after:
         return length

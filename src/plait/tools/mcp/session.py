@@ -11,7 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
@@ -19,8 +19,6 @@ from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
 from plait.runtime.scope import CURRENT
 from plait.tools.mcp.transports import Http, Stdio
 from plait.tools.results import ToolError
-
-T = TypeVar("T")
 
 
 class MCPConnectionError(ToolError):
@@ -35,7 +33,7 @@ class Session:
         self._lock = threading.Lock()
         self._host: _Host | None = None
 
-    async def ask(self, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def ask[T](self, request: Callable[[Client], Awaitable[T]]) -> T:
         """Run a request on the session's loop. Cancelling this cancels it on the server too."""
         # The SDK keeps a request's context for tracing, and through it would keep the caller's whole run alive.
         (context := copy_context()).run(CURRENT.set, None)
@@ -87,7 +85,7 @@ class _Host(threading.Thread):
             connection.scope.cancel()
         await asyncio.gather(*(connection.task for connection in self.connections))
 
-    async def ask(self, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def ask[T](self, request: Callable[[Client], Awaitable[T]]) -> T:
         transport = self.session.transport
         try:
             try:
@@ -103,7 +101,7 @@ class _Host(threading.Thread):
         except MCPError as error:
             raise ToolError(f"The MCP server {transport.label} reported an error: {error.message}") from error
 
-    def _connection(self) -> "_Connection":
+    def _connection(self) -> _Connection:
         if self.stopping.is_set():
             raise MCPConnectionError(f"The MCP server {self.session.transport.label} is being closed.")
         if self.current is None or self.current.is_retired:
@@ -140,7 +138,7 @@ class _Connection:
             self.is_retired = True
             self.settled.set()
 
-    async def ask(self, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def ask[T](self, request: Callable[[Client], Awaitable[T]]) -> T:
         self.requests += 1
         try:
             await self.settled.wait()

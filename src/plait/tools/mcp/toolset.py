@@ -129,7 +129,7 @@ class MCPTools:
         included = names if self._include is None else self._include
         kept = [each for each in listed if each.name in included and each.name not in self._exclude]
         shown = _shown_names([self._prefix + each.name for each in kept])
-        return tuple(map(self._tool, kept, shown))
+        return tuple(map(self._tool, kept, shown, strict=True))
 
     def _tool(self, described: types.Tool, name: str) -> Tool[..., Any]:
         async def call(**arguments: Any) -> Message:
