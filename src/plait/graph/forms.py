@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from plait.annotations import Parameter, read_signature
 
@@ -149,7 +149,7 @@ def spread(value: Any, names: Collection[str] | None) -> dict[str, Any]:
 
 def _state_type(context: Parameter | None) -> Any:
     annotation = context.type if context else Any
-    while (args := get_args(annotation)) and not getattr(annotation, "__plait_context__", False):
+    while (args := get_args(annotation)) and not getattr(get_origin(annotation), "__plait_context__", False):
         annotation = args[0]  # Context[...] | None
     return args[0] if args else Any
 
