@@ -1,7 +1,5 @@
 """Callbacks: code that watches runs, and cannot change them."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any

@@ -21,8 +21,6 @@ PlaitError
 The packages for models, tools, retrieval, middleware and agents add their own under PlaitError.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """What `Runnable.events` yields. Match on the classes, or send them on with `to_json`."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Values as data for JSON: leniently for those who watch a run, and strictly for those who are owed its result."""
 
-from __future__ import annotations
-
 import json
 from collections import deque
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """OpenTelemetry spans and metrics for runs: `add_global_callback(Tracing())`, or pass it as any other callback."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from time import perf_counter

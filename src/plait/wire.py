@@ -3,8 +3,6 @@
 Private values stand in that data as `{"absent": "private"}`.
 """
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from functools import reduce

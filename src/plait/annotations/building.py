@@ -1,7 +1,5 @@
 """Makes a value from its fields, or a copy with some of them changed. What was given is never changed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """Checks a value against a type as it passes an edge, at a cost that does not grow with the value's length."""
 
-from __future__ import annotations
-
 from collections import abc, deque
 from itertools import islice
 from typing import Any, Literal, Union

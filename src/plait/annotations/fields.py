@@ -1,7 +1,5 @@
 """Fields by their paths: what type one has, and how to read it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from types import NoneType

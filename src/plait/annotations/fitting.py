@@ -1,7 +1,5 @@
 """Decides whether values of one type can go where another is expected, and solves type variables."""
 
-from __future__ import annotations
-
 from collections import abc
 from enum import IntEnum
 from itertools import islice, zip_longest

@@ -1,7 +1,5 @@
 """Takes types apart and puts them together again, whichever way they were spelt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, wraps
 from types import GenericAlias, NoneType, UnionType

@@ -1,7 +1,5 @@
 """What a class declares: its fields, and the arguments that it gives to its generic bases."""
 
-from __future__ import annotations
-
 from collections import Counter, abc
 from typing import Any, Literal, NamedTuple, NewType, TypeVar
 

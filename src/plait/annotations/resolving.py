@@ -4,8 +4,6 @@ A resolved type holds no text, alias, `Annotated` or qualifier. A part that cann
 of the annotation keeps its meaning.
 """
 
-from __future__ import annotations
-
 import ast
 import builtins
 import sys

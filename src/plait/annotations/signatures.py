@@ -1,7 +1,5 @@
 """Reads what a callable takes, what it gives, and how it must be called."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

@@ -1,7 +1,5 @@
 """`Chain`: the short form for a pipeline."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack

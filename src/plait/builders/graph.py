@@ -1,7 +1,5 @@
 """`Graph` and `Workflow`: nodes, edges and branches, declared one by one."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 

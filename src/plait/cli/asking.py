@@ -1,7 +1,5 @@
 """Showing the questions of a paused run, and asking them at the terminal."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Sequence

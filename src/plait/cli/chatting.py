@@ -1,7 +1,5 @@
 """`plait chat`: a conversation, in which each line is the input of one run."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO

@@ -1,7 +1,5 @@
 """`plait run` and `plait resume`: driving a run to its end, or to a stop from which it can go on."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import shlex

@@ -1,7 +1,5 @@
 """How the command ends: its exit codes, and how it prints an error."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """The verbs that read and manage stored runs. They need a target only to find its store and its classes."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import sys

@@ -1,7 +1,5 @@
 """Turning what a user typed, piped in or saved into a graph's input or an answer."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

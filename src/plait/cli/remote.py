@@ -1,7 +1,5 @@
 """`plait worker`, and the `--temporal` of the verbs that drive runs."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack

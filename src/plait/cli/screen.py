@@ -1,7 +1,5 @@
 """What a run looks like from the command line: its output on standard output, and its progress on standard error."""
 
-from __future__ import annotations
-
 import json
 import os
 import stat

@@ -1,7 +1,5 @@
 """`plait serve`."""
 
-from __future__ import annotations
-
 from typing import Any, TextIO
 
 from plait.cli.remote import Remote

@@ -1,7 +1,5 @@
 """Finding the graph that a command names, and the store that its runs belong in."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The verbs, with their options and their help."""
 
-from __future__ import annotations
-
 import io
 import sys
 from collections.abc import Callable

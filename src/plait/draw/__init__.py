@@ -1,7 +1,5 @@
 """Pictures of graphs and of their runs. None needs a network or a system program."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from plait.draw.graphviz import to_dot, to_png, to_svg

@@ -1,7 +1,5 @@
 """What a picture of a graph shows, in any format: boxes, arrows, and a frame around each nested graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, Literal, NamedTuple

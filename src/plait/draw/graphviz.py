@@ -1,7 +1,5 @@
 """A diagram in Graphviz's DOT language, and laid out as an image by the Graphviz in pygraphviz's wheel."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A run as a tree in the terminal, which changes as the run goes."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass, field
 from time import monotonic

@@ -1,7 +1,5 @@
 """A diagram as a Mermaid flowchart."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """What a notebook shows for a compiled graph."""
 
-from __future__ import annotations
-
 from plait.draw.graphviz import to_svg
 from plait.draw.mermaid import to_mermaid
 from plait.errors import MissingExtraError

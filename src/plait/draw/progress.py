@@ -1,7 +1,5 @@
 """What every display of a run's progress needs of its callbacks: that a node began, and how it ended."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 

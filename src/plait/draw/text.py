@@ -1,7 +1,5 @@
 """Showing text that came from a user, a file or a model, so that it stays text."""
 
-from __future__ import annotations
-
 import re
 
 # Control characters, marks that reorder text, and what UTF-8 or XML cannot hold.

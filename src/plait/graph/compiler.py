@@ -1,7 +1,5 @@
 """Turning a definition into a plan, or into one error that lists all its problems."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin

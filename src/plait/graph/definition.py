@@ -1,7 +1,5 @@
 """A graph as its author declared it: what the builders write and the compiler reads. Nothing is checked here."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Generic, NamedTuple, TypeVar

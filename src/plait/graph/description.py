@@ -3,8 +3,6 @@
 It holds names and types only. No function, static value or other object of the user's is reachable from it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

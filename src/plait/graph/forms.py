@@ -1,7 +1,5 @@
 """The forms of a callable: whether it takes and gives a value or a stream, and how its arguments are passed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE

@@ -1,7 +1,5 @@
 """Compiling a node's input: the type that each edge brings, where it goes, and whether it fits there."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Compiling one node: its forms, hooks and declared types."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checking that a node with `queue=` needs nothing that cannot travel to another machine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

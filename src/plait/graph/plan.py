@@ -1,7 +1,5 @@
 """A compiled graph: all that a run needs, decided beforehand. Any number of runs share one, and none changes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple

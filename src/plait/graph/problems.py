@@ -1,7 +1,5 @@
 """Collects all that is wrong with a graph, so that one error can list it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

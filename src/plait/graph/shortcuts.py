@@ -1,7 +1,5 @@
 """Marks the nodes of a plan that can go the short way (see `runtime.rows`), and the rows that they form."""
 
-from __future__ import annotations
-
 from plait.graph.forms import Form
 from plait.graph.plan import Plan, PlanNode
 

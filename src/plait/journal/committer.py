@@ -1,7 +1,5 @@
 """The one writer of a store: it shares commits between runs, finds the write that fails one, and renews leases."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What a run has done so far, folded from its records, and the way that new records reach the store."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

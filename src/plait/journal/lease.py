@@ -1,7 +1,5 @@
 """The owner's side of a run: its writes, each on the condition of the one before, and the checksums of their rows."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence

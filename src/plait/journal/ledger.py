@@ -5,8 +5,6 @@ leaves no gap after a failed write, and makes a retry harmless. Whoever takes a 
 head of its newest run, in the same commit, so the same rule gives a conversation one owner at a time.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

@@ -3,8 +3,6 @@
 A record is an array of its tag and its fields in order, so a field may be added only at the end, with a default.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The shape of a graph as a run stores it, and whether a saved run can go on in a graph of another shape."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple

@@ -3,8 +3,6 @@
 A store knows no rule about leases or conversations. Those are written once, in the ledger, on top of `Store.commit`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """A thread that works off a queue and ends when it is idle, and the way back from it to an event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable, Collection

@@ -1,7 +1,5 @@
 """`circuit_breaker`: stop calling a node that keeps failing, and try it again later."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """`cache`: answer with an earlier output for the same input."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable

@@ -1,7 +1,5 @@
 """`fallback`: run something else in the place of a node that fails."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary

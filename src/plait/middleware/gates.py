@@ -1,7 +1,5 @@
 """The base of middleware that decides when, or whether, a node runs, and leaves its output as it is."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any

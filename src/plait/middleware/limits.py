@@ -1,7 +1,5 @@
 """`concurrency_limit` and `rate_limit`: making nodes wait for their turn, across all runs, loops and threads."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator

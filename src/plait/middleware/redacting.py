@@ -1,7 +1,5 @@
 """`redact`: keep text that matches a pattern from leaving a node, or from reaching it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager

@@ -1,7 +1,5 @@
 """Keeping the streams in a node's input, so that middleware can read them ahead of the node, or more than once."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterable, Callable
 from typing import Any

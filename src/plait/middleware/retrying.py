@@ -1,7 +1,5 @@
 """`retry`: run a node again after a failure, with growing waits."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from dataclasses import dataclass

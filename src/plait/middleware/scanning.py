@@ -1,7 +1,5 @@
 """Replacing a pattern's matches in text that comes in pieces, exactly as if it had come whole."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

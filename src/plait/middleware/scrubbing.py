@@ -1,7 +1,5 @@
 """Redacting the text in a value of any shape: whole, or chunk by chunk along the seams where `concat` would join it."""
 
-from __future__ import annotations
-
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A fair semaphore that the event loops of several threads can share."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """`timeout`: limits on how long a node may take, in all and for each chunk."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The loop that `retry` and `fallback` share: make an attempt, judge it, take it back, and make another."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable
 from inspect import isawaitable
 from typing import Any

@@ -1,7 +1,5 @@
 """Turning texts into vectors, on this machine."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Vector search, on Qdrant."""
 
-from __future__ import annotations
-
 import json
 import re
 import uuid

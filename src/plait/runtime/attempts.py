@@ -1,7 +1,5 @@
 """The innermost endpoint: one attempt at a node, made by its own code or by something that stands in for it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -1,7 +1,5 @@
 """Calling a user's function, whatever its style, and getting from it a value or a stream."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterator
 from inspect import isawaitable
 from types import AsyncGeneratorType

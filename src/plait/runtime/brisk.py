@@ -4,8 +4,6 @@ A `def` node's visit may be started in its thread. When it has need of the event
 there.
 """
 
-from __future__ import annotations
-
 from asyncio import sleep
 from collections.abc import Coroutine
 from typing import Any

@@ -1,7 +1,5 @@
 """One call of a `Runnable`, in any form: a new run, a resumed one, or a part of the run that it is made in."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Coroutine, Mapping
 from contextvars import copy_context

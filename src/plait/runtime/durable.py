@@ -1,7 +1,5 @@
 """The life of a stored run: taking it, driving it as its one owner, and leaving it with how it ended."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from time import time

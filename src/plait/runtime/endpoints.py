@@ -1,7 +1,5 @@
 """What middleware is made of. One `Endpoint` stands for both the plain and the streamed form of a node."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import Any, Self
 

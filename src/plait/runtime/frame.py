@@ -4,8 +4,6 @@ A frame drives one graph once. A lone ready node runs in the driver's own task. 
 starts its successors itself, so the driver wakes only when no job is left, or when one has failed.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Collection
 from contextvars import copy_context

@@ -1,7 +1,5 @@
 """Making a node's input out of what has arrived on its links: as one value, or as one stream."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn

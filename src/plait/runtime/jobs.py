@@ -1,7 +1,5 @@
 """The tasks of one frame: starting them, hearing how they end, and stopping them all."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Collection
 from time import monotonic

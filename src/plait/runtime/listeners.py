@@ -1,7 +1,5 @@
 """Calling a callback's methods so that none of them can break a run, or hold it up."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import sys

@@ -1,7 +1,5 @@
 """Entering a graph, as a node of another or as a call, and reading the stream that it puts out."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping

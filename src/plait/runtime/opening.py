@@ -1,7 +1,5 @@
 """Opening the journal of a new or a saved run. All is checked before the claim, so a refusal changes nothing."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """One visit from start to finish: its input, hooks, middleware, body and record."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from plait.annotations import FieldError, updated

@@ -1,7 +1,5 @@
 """Pieces of a node's work that are recorded on their own: `once` calls and `map` items."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context

@@ -1,7 +1,5 @@
 """Blocking on async work from plain code: on a loop of Plait's own, or, in a `def` node, on the loop of its run."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os

@@ -1,7 +1,5 @@
 """The two ends of a frame: the stream that comes in at START, and the value or stream that goes out at END."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterable
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """What those who watch a run may see of its values and errors."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Asking a person: raising an interrupt, checking an answer against what it expects, and handing the answer back."""
 
-from __future__ import annotations
-
 import json
 from datetime import timedelta
 from functools import lru_cache

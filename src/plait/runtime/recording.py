@@ -5,8 +5,6 @@ with that record in place of being run. The channels so come back to where they 
 node that does run needs it.
 """
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection

@@ -1,7 +1,5 @@
 """What a caller says to go on with a saved run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 

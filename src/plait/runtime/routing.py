@@ -1,7 +1,5 @@
 """Asking a node's branches where its output goes."""
 
-from __future__ import annotations
-
 from collections.abc import Coroutine, Hashable
 from contextvars import copy_context
 from typing import Any

@@ -4,8 +4,6 @@ The channels hear only of the last node of a row. A simple node gets no visit un
 nodes that follow each other share one trip to a thread.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextvars import copy_context

@@ -1,7 +1,5 @@
 """`Runnable`, what can be called in the four forms, and `Component`, the base of those that are not graphs."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType

@@ -1,7 +1,5 @@
 """Managing stored runs."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -1,7 +1,5 @@
 """What the nodes of a run share: the `Run`, and a `Scope` for each graph in it."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Choosing nodes by kind, name or path, as `options=`, `callbacks=` and `middleware=` do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple

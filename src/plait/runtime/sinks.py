@@ -1,7 +1,5 @@
 """The buffer between a run and one reader of its `events()`."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any

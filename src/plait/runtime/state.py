@@ -1,7 +1,5 @@
 """A graph's state: finding it, locking it, and recording what is done to it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from types import CoroutineType

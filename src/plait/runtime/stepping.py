@@ -1,7 +1,5 @@
 """Running a coroutine in the current task, but with context variables of its own. It costs a tenth of a new task."""
 
-from __future__ import annotations
-
 import contextvars
 from collections.abc import Coroutine, Generator
 from types import coroutine

@@ -1,7 +1,5 @@
 """`Runnable.sync`: the call forms for code that is not async."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The threads in which `def` functions and generators run."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

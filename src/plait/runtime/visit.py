@@ -1,7 +1,5 @@
 """A visit: one run of one node, or a piece of work inside that, such as an attempt, a `once` call or a `map` item."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence

@@ -1,7 +1,5 @@
 """Telling callbacks, and the readers of `events()`, what the nodes of a run do."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import count

@@ -1,7 +1,5 @@
 """Chaining each node's middleware, once, around the endpoint that makes one attempt at the node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import Any

@@ -4,8 +4,6 @@ Every node and link gets a cause: the one choice that decides whether it runs. C
 only happen if its parent did. A plain link has the cause of its source, and a branch has a new one for each target.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 
 from plait.schedule.protocol import Topology

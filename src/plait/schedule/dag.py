@@ -11,8 +11,6 @@ The graph is a nest of levels (see `loops`), and each level is a DAG whose membe
 Values wait in their target's inbox. Those that a loop was given as fields stay there until that loop settles.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any

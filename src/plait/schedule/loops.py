@@ -6,8 +6,6 @@ Without the back links, the loop's nodes are searched for loops again, so that e
 inner loops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ schedule's `Channels`, reports finished nodes to them, and starts what they say 
 the same reports must always make the same nodes ready: that is how a saved run is resumed.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The ASGI app: it routes a request, checks who sent it, reads its body, and turns any exception into a refusal."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What a client may do: start runs, and follow, answer or cancel those whose ids it holds."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict, get_args

@@ -1,7 +1,5 @@
 """What a caller is told when a request is refused. No text is passed on unless it was written for that caller."""
 
-from __future__ import annotations
-
 import logging
 from typing import NotRequired, TypedDict
 

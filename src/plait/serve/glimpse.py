@@ -1,7 +1,5 @@
 """What a run is doing just now, which its store cannot tell: the nodes that are running, and their text so far."""
 
-from __future__ import annotations
-
 from itertools import islice
 from typing import Any
 

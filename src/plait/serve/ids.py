@@ -1,7 +1,5 @@
 """The ids of runs and conversations. Whoever holds one may use it, so none can be guessed."""
 
-from __future__ import annotations
-
 import os
 import re
 from hashlib import blake2b

@@ -1,7 +1,5 @@
 """A task that drives or follows a run, and the server-sent events that it has for the request that started it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any

@@ -1,7 +1,5 @@
 """An operation of the API, declared once for both the router and the OpenAPI document."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What only the operator may do: see inside any run, answer any pause, edit state and fork. The inspector uses this."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Annotated, Any, NotRequired, TypedDict, get_args
 

@@ -1,7 +1,5 @@
 """How a run stands, as the server reports it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict

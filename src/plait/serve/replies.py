@@ -1,7 +1,5 @@
 """Answering a request with JSON, or with what a job comes to: at its end, as it goes, or once it has begun."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 from typing import Any

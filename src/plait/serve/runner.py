@@ -1,7 +1,5 @@
 """The runs that one server drives: starting them, following those of others, and stopping them to shut down."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress

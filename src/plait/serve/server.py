@@ -1,7 +1,5 @@
 """Running the app on uvicorn, behind the checks of Host, Origin and token."""
 
-from __future__ import annotations
-
 import socket
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which parts of a conversation with a model are a client's to write and to read."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Going on with runs that nobody will ask for: those whose server has gone, and those past a question's deadline."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The stores that keep runs: in memory, in a SQLite file or in PostgreSQL. Each is usable as soon as it is made."""
 
-from __future__ import annotations
-
 import os
 
 from plait.journal.codec import register

@@ -1,7 +1,5 @@
 """What Plait's own stores share: the length of a lease, and the ways to close one."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from typing import Self

@@ -1,7 +1,5 @@
 """A store in this process's memory. It is also the shortest example of the `Store` protocol."""
 
-from __future__ import annotations
-
 import os
 import threading
 from bisect import bisect_left, insort

@@ -1,7 +1,5 @@
 """Database connections that are opened on demand, reused, and never carried across a fork. It has no thread."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

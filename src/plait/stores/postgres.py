@@ -3,8 +3,6 @@
 Nothing outlasts a transaction (no prepared statement, setting or lock), so it works through a transaction pooler.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -4,8 +4,6 @@ A record's or a value's `id` is the number of its run or scope times `MAX_ROWS`,
 orders and clusters the rows, and there is no second index to write or to store.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime

@@ -1,7 +1,5 @@
 """A store in one SQLite file, which the processes of one machine can share."""
 
-from __future__ import annotations
-
 import os
 import re
 import sqlite3

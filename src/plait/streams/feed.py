@@ -5,8 +5,6 @@ page is freed as soon as the slowest cursor has left it. A `Flow` holds the firs
 start, and holds nobody back. A writer that has filled a page waits until its readers have reached that page.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import Any

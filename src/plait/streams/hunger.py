@@ -5,8 +5,6 @@ event loop, which is most of the time that the chunk takes. A `Hunger` is a futu
 defines one. The first to be fed gets a handle, and those that are fed while it runs are resumed under the same one.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Generator
 from contextvars import Context

@@ -1,7 +1,5 @@
 """A stream that is written by hand."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator

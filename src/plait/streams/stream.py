@@ -1,7 +1,5 @@
 """`Stream`, the async iterator that Plait hands out, and the ways to derive one stream from others."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self

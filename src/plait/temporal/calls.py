@@ -1,7 +1,5 @@
 """The calls that a worker makes: of a whole run, or of the placed work at one site in it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping
 from typing import Any

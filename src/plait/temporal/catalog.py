@@ -1,7 +1,5 @@
 """The graphs and functions that a worker was given. A stored name is looked up here, and never imported."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from inspect import isfunction
 from typing import Any

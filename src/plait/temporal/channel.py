@@ -3,8 +3,6 @@
 Polling needs no session, so it works through a transaction pooler, and on SQLite.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Mapping

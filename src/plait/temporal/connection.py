@@ -1,7 +1,5 @@
 """What Plait asks of a Temporal server: to wake a run's workflow, and to say why a run is not being driven."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

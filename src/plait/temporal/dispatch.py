@@ -1,7 +1,5 @@
 """One call that a worker makes: queueing it in the store, waking its workflow, and ending as a local call would."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Collection, Mapping
 from contextlib import suppress

@@ -4,8 +4,6 @@ The lease decides who owns a run, and Temporal only who should try. So an attemp
 and one that finds the run owned waits.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging

@@ -1,7 +1,5 @@
 """Waiting for a run that a worker drives."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Values, events and exceptions as bytes, by the journal's codec. Reading them imports nothing."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

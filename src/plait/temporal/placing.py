@@ -4,8 +4,6 @@ The work is stored as a run of its own, under an id made from its address and in
 next finds it again. Its questions are asked as the outer run's, and its answers passed back.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Passing on a run's chunks and events to its caller, as if the run had never changed workers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`TemporalRunnable`: a graph whose calls are made by workers."""
 
-from __future__ import annotations
-
 from typing import Any, Self, Unpack
 
 from temporalio.client import Client

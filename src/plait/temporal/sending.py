@@ -1,7 +1,5 @@
 """The worker's end of the channel: making a call, and sending its chunks and events as they come."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from functools import partial

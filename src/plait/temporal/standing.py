@@ -1,7 +1,5 @@
 """How a stored run stands, and the order that its last caller left with it. Callers and workers read both alike."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What every worker does on the side: deleting what finished runs have left, and starting runs that were missed."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """A worker: a process that takes runs, and placed work, from Temporal's task queues."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import signal

@@ -1,7 +1,5 @@
 """The contract of a store, as tests that pytest can run on a store of your own. It needs no pytest plugin."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterator

@@ -1,7 +1,5 @@
 """Which classes stored data may name, and which class a stored name means today. Nothing here imports a module."""
 
-from __future__ import annotations
-
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping

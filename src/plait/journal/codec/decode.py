@@ -1,7 +1,5 @@
 """The walks from rows: back to a value, to a check that there would be one, and to data for display."""
 
-from __future__ import annotations
-
 import json
 from base64 import b64encode
 from collections.abc import Iterable

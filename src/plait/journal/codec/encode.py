@@ -1,7 +1,5 @@
 """The walk from a value to its node, within the limits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import not_

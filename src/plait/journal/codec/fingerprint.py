@@ -1,7 +1,5 @@
 """A digest of a value's content, by which a call, an item or a question is found again in another process."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from enum import Enum
 from hashlib import sha256

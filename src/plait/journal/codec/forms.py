@@ -1,7 +1,5 @@
 """How an instance comes apart into fields, and is put together again without running its validators."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence

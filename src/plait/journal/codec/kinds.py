@@ -3,8 +3,6 @@
 A node is a msgpack scalar, or a list `[tag, *parts]` whose parts are nodes. A tag never changes its meaning.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@
 value is remembered by its id, and a mutable one by the identity of everything that it holds.
 """
 
-from __future__ import annotations
-
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator

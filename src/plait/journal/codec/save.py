@@ -1,7 +1,5 @@
 """Saving: the encoder that writes rows, and walks only what is new since the last save."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from hashlib import sha256
 from itertools import chain

@@ -4,8 +4,6 @@ A row's body is one node in msgpack, or a patch: `_PATCH`, then a list of splice
 the node of the base row into this row's. A row only ever refers to rows before it.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import count, pairwise

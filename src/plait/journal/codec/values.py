@@ -1,7 +1,5 @@
 """The value table of one run or conversation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
