@@ -18,6 +18,12 @@ def no_provider_keys(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture
+def exact_stderr(monkeypatch):
+    """For a test that compares a program's stderr, to which asyncio's debug mode adds a line for each slow import."""
+    monkeypatch.delenv("PYTHONASYNCIODEBUG", raising=False)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _unskipped((yield))

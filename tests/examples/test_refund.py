@@ -9,7 +9,7 @@ import pytest
 
 
 @pytest.fixture
-def refund(tmp_path):
+def refund(tmp_path, exact_stderr):
     def run(*arguments):
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
         command = [sys.executable, "-m", "examples.refund", *arguments]

@@ -51,6 +51,7 @@ def test_on_the_real_model_it_looks_up_asks_is_killed_and_finishes_in_another_pr
     assert "refund" in said.partition("Agent:")[2].lower()
 
 
+@pytest.mark.usefixtures("exact_stderr")
 def test_ctrl_c_decides_nothing_and_a_refusal_pays_nothing(support, provider):
     provider.script(Message.assistant("", [ToolCall("1", "refund_order", '{"number": 7}')]), "Sorry.")
     with support(provider.url, "Refund order 7.") as first:

@@ -236,6 +236,7 @@ async def test_a_certificate_is_checked(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "call", ["model.sync.invoke('hi')", "asyncio.new_event_loop().run_until_complete(model.invoke('hi'))"]
 )
+@pytest.mark.usefixtures("exact_stderr")
 def test_a_script_ends_quietly(provider, call):
     provider.script("hello")
     code = f"import asyncio, plait.models\nmodel = plait.models.OpenAIChat('m', base_url={provider.url!r})\n"

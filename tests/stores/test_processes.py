@@ -85,6 +85,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.usefixtures("exact_stderr")
 async def test_an_owner_that_was_frozen_and_replaced_cannot_write(target):
     with process(STALL, target) as child, open_store(target) as store:
         assert child.stdout.readline() == "begun\n"

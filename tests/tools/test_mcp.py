@@ -201,6 +201,7 @@ async def test_a_child_gets_only_the_variables_given_and_ends_when_it_is_dropped
     await until(lambda: gc.collect() >= 0 and not is_running(seen["pid"]))
 
 
+@pytest.mark.usefixtures("exact_stderr")
 def test_a_program_that_never_closes_the_server_leaves_no_child():
     program = f"""
 from plait.messages import ToolCall, Message
