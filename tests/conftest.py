@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def no_provider_keys(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def local_embedder():
+    if find_spec("fastembed") is None:
+        pytest.skip('needs: pip install ".[fastembed]", on Python 3.14')
 
 
 @pytest.fixture

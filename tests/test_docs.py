@@ -20,6 +20,8 @@ SERVICES = {"MODEL_URL": "model_url", "DATABASE_URL": "postgres_url", "TEMPORAL_
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run_and_print_what_the_page_says(page, request, tmp_path):
     text = page.read_text()
+    if "FastEmbedder(" in "".join(match[1] for match in EXAMPLE.finditer(text)):
+        request.getfixturevalue("local_embedder")
     services = {name: request.getfixturevalue(fixture) for name, fixture in SERVICES.items() if f'"{name}"]' in text}
     environment = os.environ | services | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(

@@ -32,7 +32,8 @@ def test_the_top_level_names():
 
 def test_importing_and_running_a_graph_loads_only_the_standard_library():
     script = (
-        "import sys; before = set(sys.modules); import plait; plait.Chain().then(len).compile().sync.invoke('a'); "
+        "import sys, traceback; before = set(sys.modules); "  # traceback loads a module that the list leaves out
+        "import plait; plait.Chain().then(len).compile().sync.invoke('a'); "
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert run(sys.executable, "-c", script).split() == ["plait"]

@@ -29,6 +29,7 @@ def docs(tmp_path):
 
 
 @pytest.mark.timeout(900)  # The first run downloads the model.
+@pytest.mark.usefixtures("local_embedder")
 def test_with_no_model_named_it_starts_its_own_and_answers_from_the_folder(docs):
     done = ask_docs("Where is the shop?", "--docs", docs)
     assert done.returncode == 0, done.stderr
@@ -39,6 +40,7 @@ def test_with_no_model_named_it_starts_its_own_and_answers_from_the_folder(docs)
     assert all(f"── ✓ {node}" in done.stderr for node in ("keyword", "vector", "model", "answer"))
 
 
+@pytest.mark.usefixtures("local_embedder")
 def test_it_uses_the_service_that_is_named_even_on_an_ascii_terminal(docs, model_url):
     (docs / "shop.md").rename(docs / "café.md")
     done = ask_docs(
@@ -56,6 +58,7 @@ def test_it_says_when_there_is_nothing_to_search(docs):
     assert done.stderr.splitlines()[-1].startswith("Error: there is nothing to search")
 
 
+@pytest.mark.usefixtures("local_embedder")
 def test_an_endpoint_that_is_down_gives_one_line(docs):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

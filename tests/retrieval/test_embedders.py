@@ -10,6 +10,7 @@ from plait.models import AuthenticationError, ModelError
 from plait.retrieval import Document, FastEmbedder, OpenAIEmbedder, QdrantIndex, RetrievalError
 
 
+@pytest.mark.usefixtures("local_embedder")
 async def test_the_local_model_finds_a_passage_by_meaning_alone():
     embedder = FastEmbedder(threads=1)
     async with QdrantIndex(embedder) as index:
@@ -20,6 +21,7 @@ async def test_the_local_model_finds_a_passage_by_meaning_alone():
     assert await embedder.invoke([]) == []
 
 
+@pytest.mark.usefixtures("local_embedder")
 async def test_a_misspelt_local_model_gets_a_suggestion():
     with pytest.raises(RetrievalError, match=r"did you mean 'BAAI/bge-small-en-v1\.5'"):
         await FastEmbedder("BAAI/bge-smal-en-v1.5").invoke(["text"])

@@ -15,6 +15,8 @@ SHIPPING = Document("Parcels are shipped within a day.", "shipping")
 
 @pytest.fixture(params=[KeywordIndex, lambda *path: QdrantIndex(EMBEDDER, *path)], ids=["keyword", "qdrant"])
 def make(request):
+    if request.param is not KeywordIndex:
+        request.getfixturevalue("local_embedder")
     return request.param
 
 
