@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, wraps
-from types import GenericAlias, NoneType, UnionType
+from types import GenericAlias, NoneType
 from typing import Any, Literal, Never, TypeVar, Union, cast, get_args, get_origin
 
 CACHE_SIZE = 4096
@@ -28,7 +28,7 @@ def split(t: Any) -> tuple[Any, tuple[Any, ...]]:
     if type(t) is type or t is Any:
         return t, ()
     if origin := get_origin(t):
-        return Union if origin is UnionType else origin, get_args(t)
+        return origin, get_args(t)
     generic = getattr(t, "__pydantic_generic_metadata__", None)  # To pydantic, `Page[int]` is a subclass of `Page`.
     return (generic["origin"], generic["args"]) if isinstance(t, type) and generic and generic["origin"] else (t, ())
 

@@ -275,7 +275,7 @@ def _site(fn: Callable[[Any], Any]) -> str:
 
 @lru_cache(maxsize=1024)
 def _wording(code: CodeType) -> str:
-    """The same in each version of Python, of which some compile a comprehension apart from its function."""
+    """Inner code counts too, so it makes no difference which parts a version of Python compiles apart."""
     parts = [code]
     for part in parts:
         parts += [inner for inner in part.co_consts if isinstance(inner, CodeType)]

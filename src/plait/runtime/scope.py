@@ -118,8 +118,8 @@ class Scope:
     def check_cancel(self, before: int) -> None:
         """Stop if the code that has just run in this task swallowed the run's cancellation.
 
-        `before` is what `cancels()` gave beforehand. A higher count does not prove it: before Python 3.13, a
-        `TaskGroup` whose task fails leaves the count raised.
+        `before` is what `cancels()` gave beforehand. A higher count does not prove it: code that cancels its own
+        task, and catches that, may leave the count raised.
         """
         task: Any = asyncio.current_task()
         if task.cancelling() > before:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
-from types import UnionType
 from typing import Any, Literal, NamedTuple, NewType, TypeVar, Union, get_args, get_origin
 
 from plait.annotations import class_hints, resolve, show_type
@@ -174,7 +173,7 @@ def _inside(annotation: Any) -> Iterable[object]:
     if origin is Literal:
         return map(type, arguments)
     if origin is not None:
-        return arguments if origin in (Union, UnionType) else (origin, *arguments)
+        return arguments if origin is Union else (origin, *arguments)
     if isinstance(annotation, TypeVar):
         return map(resolve, (annotation.__bound__, *annotation.__constraints__))
     return [resolve(annotation.__supertype__)] if isinstance(annotation, NewType) else []
