@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, assert_type
 
-from plait import END, START, Chain, Context, Graph, Node, Resume, Runnable
+from plait import END, START, Chain, Context, Graph, Node, Resume, Runnable, Stream
 from plait.events import Event, NodeEnd
 
 @dataclass
@@ -45,6 +45,10 @@ graph.add_edge(halved, END)
 graph.add_edge(counted, worded)  # rejected
 graph.add_edge(uppered, halved)  # rejected
 graph.add_edge(nested, uppered)  # rejected
+
+def wider_stream(stream: Stream[bool]) -> Stream[int]: return stream
+def wider_graph(app: Runnable[object, bool]) -> Runnable[str, int]: return app
+def too_wide(app: Runnable[str, int]) -> Runnable[object, int]: return app  # rejected
 
 async def main() -> None:
     app = graph.compile()

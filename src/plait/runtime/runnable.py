@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 from plait.annotations import show_type
 from plait.callbacks import Callback
 from plait.errors import UsageError, suggest
 from plait.graph.compiler import Options, compile_plan
-from plait.graph.definition import END, START, Definition, EdgeSpec, NodeSpec
+from plait.graph.definition import END, START, Definition, EdgeSpec, In, NodeSpec, Out
 from plait.graph.plan import Plan
 from plait.runtime.call import Call, call_directly, unobserved_caller
 from plait.runtime.call import Settings as Settings
@@ -38,7 +38,7 @@ class Binding(TypedDict, total=False):
     migrations: Sequence[Migration]
 
 
-class Runnable[In, Out]:
+class Runnable(Generic[In, Out]):  # noqa: UP046  (their variance would be inferred too strictly)
     """A compiled graph or a component. Any number of calls may share one.
 
     Every call takes the keywords in `Settings`, and a `Resume` in place of its input. A call that is made inside a
@@ -160,7 +160,7 @@ class Runnable[In, Out]:
         return self._graph
 
 
-class Component[In, Out](Runnable[In, Out]):
+class Component(Runnable[In, Out]):
     """A node that can also be called by itself, such as a model or a retriever.
 
     Define `run(self, value, ctx)`, an async generator `run_stream(self, value, ctx)`, or both. Their annotations give

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
+from plait.graph.definition import In, Out
 from plait.runtime import threads
 from plait.runtime.call import Call, Settings
 from plait.runtime.nesting import Outlet, streamed
@@ -41,7 +42,7 @@ class SyncStream[T](Iterator[T]):
         self.close()
 
 
-class Sync[In, Out]:
+class Sync(Generic[In, Out]):  # noqa: UP046  (their variance would be inferred too strictly)
     """Each method blocks until it has its result. They work in a script, a `def` node and a notebook alike."""
 
     def __init__(self, app: Runnable[In, Out]) -> None:

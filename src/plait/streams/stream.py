@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from plait.errors import StreamClosedError, UsageError
 from plait.streams.concat import concat
 from plait.streams.feed import Cursor, Feed, Flow
 from plait.streams.tasks import close, stop
 
+T_co = TypeVar("T_co", covariant=True)
 
-class Stream[T]:
+
+class Stream(Generic[T_co]):  # noqa: UP046  (the list that `copy` returns would make it invariant)
     """An async iterator that can be closed, with `async with` or `aclose()`. Closing it closes what it reads from.
 
     `Stream(source)` wraps a list or any other iterable, async or not.
@@ -19,15 +21,15 @@ class Stream[T]:
     __plait_stream__ = True
     __slots__ = ("_chunks", "_upstream")
 
-    def __init__(self, source: AsyncIterable[T] | Iterable[T], *upstream: object) -> None:
-        self._chunks: AsyncIterator[T] = aiter(source) if isinstance(source, AsyncIterable) else _each(source)
+    def __init__(self, source: AsyncIterable[T_co] | Iterable[T_co], *upstream: object) -> None:
+        self._chunks: AsyncIterator[T_co] = aiter(source) if isinstance(source, AsyncIterable) else _each(source)
         # A generator that was never started does not run its `finally`, so what it reads from is closed from here.
         self._upstream = (*upstream, source) if isinstance(source, Stream) else upstream
 
-    def __aiter__(self) -> AsyncIterator[T]:
+    def __aiter__(self) -> AsyncIterator[T_co]:
         return self._chunks
 
-    def __anext__(self) -> Awaitable[T]:
+    def __anext__(self) -> Awaitable[T_co]:
         return self._chunks.__anext__()
 
     async def aclose(self) -> None:
@@ -46,18 +48,18 @@ class Stream[T]:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def join(self, of: object = Any) -> T:
+    async def join(self, of: object = Any) -> T_co:
         """Read to the end, and `concat` the chunks. `of` is the type whose empty value no chunks give."""
         async with self:
             return concat([chunk async for chunk in self], of)
 
-    def map[U](self, convert: Callable[[T], U]) -> Stream[U]:
+    def map[U](self, convert: Callable[[T_co], U]) -> Stream[U]:
         return Stream((convert(chunk) async for chunk in self), self)
 
-    def filter(self, keep: Callable[[T], object]) -> Stream[T]:
+    def filter(self, keep: Callable[[T_co], object]) -> Stream[T_co]:
         return Stream((chunk async for chunk in self if keep(chunk)), self)
 
-    def copy(self, count: int) -> list[Stream[T]]:
+    def copy(self, count: int) -> list[Stream[T_co]]:
         """Streams that each give every chunk. This one is read once, as fast as the fastest of them asks.
 
         Chunks are kept until the slowest copy has read them. This stream is closed when all copies are.

@@ -5,6 +5,7 @@ from typing import Any, Self, Unpack
 from temporalio.client import Client
 
 from plait.errors import UsageError
+from plait.graph.definition import In, Out
 from plait.runtime.call import Settings
 from plait.runtime.resume import Resume
 from plait.runtime.runnable import Binding, Runnable
@@ -15,7 +16,7 @@ from plait.temporal.dispatch import Dispatch, refuse_workers_own
 from plait.temporal.following import Fleet
 
 
-class TemporalRunnable[In, Out](Runnable[In, Out]):
+class TemporalRunnable(Runnable[In, Out]):
     """`app`, with the same calls and the same errors, run by the workers of a Temporal task queue.
 
     `app` must have the store that the workers have, and they know it by its name. `address` is `"host:port"` or a
